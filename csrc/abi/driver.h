@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "abi/library.h"
+
+#define OVERLAP_DRIVER_FUNCTIONS(X)                                                             \
+  X(cuGetErrorString, int(int, const char**))                                                   \
+  X(cuDeviceGet, int(int*, int))                                                                \
+  X(cuDevicePrimaryCtxRetain, int(void**, int))                                                 \
+  X(cuCtxGetCurrent, int(void**))                                                               \
+  X(cuCtxPushCurrent_v2, int(void*))                                                            \
+  X(cuCtxPopCurrent_v2, int(void**))                                                            \
+  X(cuCtxGetStreamPriorityRange, int(int*, int*))                                               \
+  X(cuStreamCreateWithPriority, int(void**, unsigned, int))                                     \
+  X(cuStreamDestroy_v2, int(void*))                                                             \
+  X(cuStreamSynchronize, int(void*))                                                            \
+  X(cuStreamWaitEvent, int(void*, void*, unsigned))                                             \
+  X(cuStreamWriteValue32_v2, int(void*, uint64_t, uint32_t, unsigned))                          \
+  X(cuStreamGetCaptureInfo_v3, int(void*, int*, uint64_t*, void**, void*, void*, size_t*))      \
+  X(cuEventCreate, int(void**, unsigned))                                                       \
+  X(cuEventDestroy_v2, int(void*))                                                              \
+  X(cuEventRecordWithFlags, int(void*, void*, unsigned))                                        \
+  X(cuMemcpyAsync, int(uint64_t, uint64_t, size_t, void*))                                      \
+  X(cuModuleLoadData, int(void**, const void*))                                                 \
+  X(cuModuleGetFunction, int(void**, void*, const char*))                                       \
+  X(cuFuncSetAttribute, int(void*, int, int))                                                   \
+  X(cuLaunchKernel, int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
+                        unsigned, void*, void**, void**))
+
+#define OVERLAP_DRIVER_CONSTANTS(X)       \
+  X(CU_STREAM_NON_BLOCKING, 1)            \
+  X(CU_STREAM_CAPTURE_STATUS_NONE, 0)     \
+  X(CU_EVENT_DISABLE_TIMING, 2)           \
+  X(CU_EVENT_RECORD_EXTERNAL, 1)          \
+  X(CU_EVENT_WAIT_EXTERNAL, 1)            \
+  X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)
+
+namespace overlap::abi {
+
+OVERLAP_DRIVER_CONSTANTS(OVERLAP_DEFINE_CONSTANT)
+
+struct Driver : Library {
+  static constexpr const char* kName = "the CUDA driver";
+  using Library::Library;
+  OVERLAP_DRIVER_FUNCTIONS(OVERLAP_BIND_FUNCTION)
+
+  void check(int status, const char* call) const {
+    if (status == 0) return;
+    const char* text = nullptr;
+    cuGetErrorString(status, &text);
+    throw LibraryError(std::string(call) + ": " + (text ? text : "unknown CUDA error"));
+  }
+};
+
+}  // namespace overlap::abi

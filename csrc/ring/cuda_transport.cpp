@@ -1,0 +1,93 @@
+#include "ring/cuda_transport.h"
+
+namespace overlap {
+
+constexpr int kLiveMarks = 8;
+
+CudaTransport::CudaTransport(int rank, std::vector<uintptr_t> controls, int device,
+                             uintptr_t status, Kernel take, Kernel finish)
+    : Transport(rank, std::move(controls)),
+      device_(device),
+      status_(status),
+      take_(take),
+      finish_(finish),
+      order_(device),
+      helper_(make_stream(device, /*urgent=*/false)),
+      // Where ranks share a GPU, copies are kernels and must not queue behind GEMMs.
+      sender_(make_stream(device, /*urgent=*/true)) {
+  for (int index = 0; index < kLiveMarks; ++index) events_.push_back(make_event(device));
+}
+
+Stream CudaTransport::stream(Lane lane) const {
+  if (lane == Lane::kCaller) return caller_;
+  return lane == Lane::kHelper ? helper_.get() : sender_.get();
+}
+
+uint32_t CudaTransport::fault() const { return *reinterpret_cast<volatile uint32_t*>(status_); }
+
+void CudaTransport::store(uintptr_t destination, const void* source, size_t bytes) {
+  DeviceScope scope(device_);
+  copy(destination, reinterpret_cast<uintptr_t>(source), bytes, sender_.get());
+  OVERLAP_CALL(Driver, cuStreamSynchronize, sender_.get());
+}
+
+void CudaTransport::begin(Stream caller) {
+  scope_.emplace(device_);
+  caller_ = caller;
+  order_.enter(caller);
+}
+
+void CudaTransport::end() {
+  order_.leave(caller_);
+  scope_.reset();
+}
+
+void CudaTransport::abandon(uint32_t word) noexcept {
+  if (!fault()) *reinterpret_cast<volatile uint32_t*>(status_) = word;
+  try {
+    for (int step = 0; step < size(); ++step) {
+      OVERLAP_CALL(Driver, cuStreamWriteValue32_v2, caller_, image_.fault_route[step], word, 0);
+    }
+    after(Lane::kCaller, mark(Lane::kHelper));
+    after(Lane::kCaller, mark(Lane::kSend));
+  } catch (const LibraryError&) {
+    // The context is lost. The caller gets the first error, and peers time out.
+  }
+  scope_.reset();
+}
+
+Mark CudaTransport::mark(Lane lane) {
+  record(event(marks_), stream(lane));
+  return marks_++;
+}
+
+void CudaTransport::after(Lane lane, Mark mark) { wait_for(event(mark), stream(lane)); }
+
+void CudaTransport::run(Lane lane, const Works& works, const Pointers& pointers) {
+  enqueue_all(works, stream(lane), pointers);
+}
+
+void CudaTransport::send(int step, const Message& message, const Pointers& pointers,
+                         uint32_t signature) {
+  for (const Piece& piece : message) {
+    copy(piece.destination, piece.source.in(pointers), piece.bytes, sender_.get());
+  }
+  // A flag set by a kernel or a small copy would hold up the GEMMs when there is one hardware queue.
+  OVERLAP_CALL(Driver, cuStreamWriteValue32_v2, sender_.get(), image_.arrival_route[step],
+               signature, 0);
+}
+
+void CudaTransport::take(Lane lane, const Take& take) {
+  take_.launch(stream(lane), {1, 1, 1},
+               {take.flags, uint64_t(take.first), uint64_t(take.last), take.expected, take.late,
+                take.wrong, field(offsetof(Control, timeout_ms)), field(offsetof(Control, fault)),
+                field(offsetof(Control, fault_route)), uint64_t(size())});
+}
+
+void CudaTransport::finish(Span output, bool release) {
+  finish_.launch(caller_, {1, 1, 1},
+                 {output.address, uint64_t(output.bytes), field(offsetof(Control, fault)), status_,
+                  field(offsetof(Control, credit_route)), uint64_t(release ? size() : 0), kCredit});
+}
+
+}  // namespace overlap

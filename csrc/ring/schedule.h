@@ -1,0 +1,44 @@
+// The ring schedule, the same on every transport.
+#pragma once
+
+#include "ring/transport.h"
+
+namespace overlap {
+
+// One message to each peer, and one chunk of local work per rank.
+struct Exchange {
+  enum class Kind {
+    kGather,   // Chunk s consumes the message that arrives at step s.
+    kScatter,  // Chunk s produces the message that leaves at step s.
+  };
+
+  Kind kind;
+  uint32_t signature;
+  int lanes;                      // 1, or 2 to let each chunk fill the last wave of the one before.
+  Works prologue;                 // Runs before any chunk, while the first message travels.
+  std::vector<Works> chunks;      // By step; step 0 is this rank's own.
+  std::vector<Message> messages;  // By step; step 0 is unused.
+  Works epilogue;                 // Runs when every chunk is done and every message is in.
+};
+
+class Schedule {
+ public:
+  // `outputs` are filled with NaN after a fault.
+  Schedule(std::shared_ptr<Transport> transport, std::vector<Exchange> exchanges,
+           std::vector<std::pair<Address, int64_t>> outputs);
+
+  void enqueue(Stream caller, const Pointers& pointers) const;
+
+ private:
+  void gather(const Exchange& exchange, const Pointers& pointers) const;
+  void scatter(const Exchange& exchange, const Pointers& pointers) const;
+  void take_credits(const Exchange& exchange) const;
+  void take_arrivals(Lane lane, const Exchange& exchange, int first, int last) const;
+  void finish(const Pointers& pointers) const;
+
+  std::shared_ptr<Transport> transport_;
+  std::vector<Exchange> exchanges_;
+  std::vector<std::pair<Address, int64_t>> outputs_;
+};
+
+}  // namespace overlap

@@ -1,0 +1,28 @@
+#include "ring/transport.h"
+
+#include <stdexcept>
+
+namespace overlap {
+
+Transport::Transport(int rank, std::vector<uintptr_t> controls)
+    : rank_(rank), controls_(std::move(controls)) {
+  if (size() < 2 || size() > kMaxRanks) throw std::invalid_argument("a ring has 2 to 32 ranks");
+  for (int step = 0; step < size(); ++step) {
+    uintptr_t receiver = controls_[(size() - step) % size()], sender = controls_[step];
+    image_.arrival_route[step] = receiver + offsetof(Control, arrival) + step * sizeof(uint32_t);
+    image_.credit_route[step] = sender + offsetof(Control, credit) + step * sizeof(uint32_t);
+    image_.fault_route[step] = sender + offsetof(Control, fault);
+    image_.credit[step] = kCredit;
+  }
+}
+
+void Transport::reset(uint32_t timeout_ms) {
+  image_.timeout_ms = timeout_ms;
+  store(field(0), &image_, sizeof image_);
+}
+
+void Transport::set_timeout(uint32_t timeout_ms) {
+  store(field(offsetof(Control, timeout_ms)), &timeout_ms, sizeof timeout_ms);
+}
+
+}  // namespace overlap

@@ -1,0 +1,107 @@
+"""Finds the CUDA libraries, checks their versions and hands them to the extension."""
+
+import ctypes
+import importlib.metadata
+from functools import cache
+
+import torch
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from overlap import _C
+from overlap.errors import LibraryError
+
+Version = tuple[int, int, int]
+
+CUBLASMP_NEEDED: Version = (0, 8, 1)
+NCCL_NEEDED: Version = (2, 29, 2)
+
+
+def dotted(version: Version | None) -> str:
+    return "none" if version is None else ".".join(map(str, version))
+
+
+def constant(name: str) -> int:
+    """A constant of NVIDIA's headers, as the extension declares it."""
+    return _C.CONSTANTS[name]
+
+
+def data_type(dtype: torch.dtype) -> int:
+    names = {torch.float32: "32F", torch.float16: "16F", torch.bfloat16: "16BF"}
+    return constant(f"CUDA_R_{names[dtype]}")
+
+
+def compute_type(tf32: bool) -> int:
+    return constant("CUBLAS_COMPUTE_32F_FAST_TF32" if tf32 else "CUBLAS_COMPUTE_32F")
+
+
+def _load(name: str) -> str:
+    try:
+        return str(load_nvidia_dynamic_lib(name).abs_path)
+    except (OSError, RuntimeError) as error:
+        raise LibraryError(f"cannot load {name}: {str(error).splitlines()[0]}") from error
+
+
+def _reported_version(path: str, function: str) -> Version:
+    number = ctypes.c_int()
+    getattr(ctypes.CDLL(path), function)(ctypes.byref(number))
+    return number.value // 10000, number.value // 100 % 100, number.value % 100
+
+
+def _cuda_major() -> str:
+    return (torch.version.cuda or "13").split(".")[0]
+
+
+@cache
+def load_cuda() -> None:
+    _C.load_driver("libcuda.so.1")
+    _C.load_cublaslt(_load("cublasLt"))
+
+
+@cache
+def nccl_version() -> Version | None:
+    """Of the library that is loaded, which need not be the one that torch was built with."""
+    try:
+        return _reported_version(_load("nccl"), "ncclGetVersion")
+    except LibraryError:
+        return None
+
+
+@cache
+def cublasmp_version() -> Version | None:
+    try:
+        return _reported_version(_load("cublasmp"), "cublasMpGetVersion")
+    except LibraryError:
+        pass
+    # It does not load beside an old NCCL, but its wheel still tells the version.
+    try:
+        wheel = importlib.metadata.version(f"nvidia-cublasmp-cu{_cuda_major()}")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    major, minor, patch = map(int, wheel.split(".")[:3])
+    return major, minor, patch
+
+
+def version_refusal(cublasmp: Version | None, nccl: Version | None) -> str | None:
+    if cublasmp and nccl and cublasmp >= CUBLASMP_NEEDED and nccl >= NCCL_NEEDED:
+        return None
+    major = _cuda_major()
+    return (
+        f"it needs cuBLASMp {dotted(CUBLASMP_NEEDED)} and NCCL {dotted(NCCL_NEEDED)} or later; "
+        f"found cuBLASMp {dotted(cublasmp)} and NCCL {dotted(nccl)}. Install them with: "
+        f'pip install --no-deps "nvidia-cublasmp-cu{major}>={dotted(CUBLASMP_NEEDED)}" '
+        f'"nvidia-nccl-cu{major}>={dotted(NCCL_NEEDED)}"'
+    )
+
+
+@cache
+def cublasmp_refusal() -> str | None:
+    """Why this process cannot use cuBLASMp. If it can, the extension has bound it."""
+    if refusal := version_refusal(cublasmp_version(), nccl_version()):
+        return refusal
+    try:
+        load_cuda()
+        _C.load_nccl(_load("nccl"))
+        _C.load_cublasmp(_load("cublasmp"))
+    except LibraryError as error:
+        return str(error)
+    return None
