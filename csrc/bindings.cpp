@@ -89,7 +89,7 @@ void bind_works(py::module_& module) {
       .def(py::init<int, int, const Attributes&, const std::array<LtLayout, 4>&>())
       .def_property_readonly("workspace_bytes", &LtProduct::workspace_bytes);
   Shared<LtWork, Work>(module, "LtWork")
-      .def(py::init<std::shared_ptr<LtProduct>, std::array<Address, 4>, float, float,
+      .def(py::init<std::shared_ptr<LtProduct>, std::array<Address, 4>, Factors,
                     std::map<int, Address>, Address>());
   py::class_<LocalProgram>(module, "LocalProgram")
       .def(py::init<int, Works>())

@@ -15,6 +15,14 @@ Version = tuple[int, int, int]
 CUBLASMP_NEEDED: Version = (0, 8, 1)
 NCCL_NEEDED: Version = (2, 29, 2)
 
+_TYPE_NAMES = {
+    torch.float32: "32F",
+    torch.float16: "16F",
+    torch.bfloat16: "16BF",
+    torch.float8_e4m3fn: "8F_E4M3",
+    torch.float8_e5m2: "8F_E5M2",
+}
+
 
 def dotted(version: Version | None) -> str:
     return "none" if version is None else ".".join(map(str, version))
@@ -26,8 +34,7 @@ def constant(name: str) -> int:
 
 
 def data_type(dtype: torch.dtype) -> int:
-    names = {torch.float32: "32F", torch.float16: "16F", torch.bfloat16: "16BF"}
-    return constant(f"CUDA_R_{names[dtype]}")
+    return constant(f"CUDA_R_{_TYPE_NAMES[dtype]}")
 
 
 def compute_type(tf32: bool) -> int:

@@ -27,6 +27,8 @@
   X(CUDA_R_32F, 0)                                    \
   X(CUDA_R_16F, 2)                                    \
   X(CUDA_R_16BF, 14)                                  \
+  X(CUDA_R_8F_E4M3, 28)                               \
+  X(CUDA_R_8F_E5M2, 29)                               \
   X(CUBLAS_STATUS_NOT_SUPPORTED, 15)                  \
   X(CUBLAS_OP_N, 0)                                   \
   X(CUBLAS_OP_T, 1)                                   \
@@ -34,10 +36,22 @@
   X(CUBLAS_COMPUTE_32F_FAST_TF32, 77)                 \
   X(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 5)            \
   X(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, 6)   \
+  X(CUBLASLT_MATMUL_DESC_POINTER_MODE, 2)             \
   X(CUBLASLT_MATMUL_DESC_TRANSA, 3)                   \
   X(CUBLASLT_MATMUL_DESC_TRANSB, 4)                   \
   X(CUBLASLT_MATMUL_DESC_EPILOGUE, 7)                 \
   X(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)             \
+  X(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 17)         \
+  X(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, 18)         \
+  X(CUBLASLT_MATMUL_DESC_D_SCALE_POINTER, 20)         \
+  X(CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, 21)          \
+  X(CUBLASLT_MATMUL_DESC_FAST_ACCUM, 25)              \
+  X(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, 26)          \
+  X(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, 31)            \
+  X(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, 32)            \
+  X(CUBLASLT_POINTER_MODE_DEVICE, 1)                  \
+  X(CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0, 2)      \
+  X(CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F, 3)    \
   X(CUBLASLT_EPILOGUE_BIAS, 4)                        \
   X(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2)        \
   X(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 1)      \

@@ -85,8 +85,11 @@ void LtWork::enqueue(Stream stream, const Pointers& pointers) const {
   }
   auto data = [&](int index) { return abcd_[index].pointer_in(pointers); };
   auto layout = [&](int index) { return product.layouts_[index].get(); };
-  OVERLAP_CALL(CublasLt, cublasLtMatmul, product.handle_, product.operation_.get(), &alpha_,
-               data(0), layout(0), data(1), layout(1), &beta_, data(2), layout(2), data(3),
+  const Address* on_device = std::get_if<Address>(&factors_);
+  const float* factors = on_device ? static_cast<float*>(on_device->pointer_in(pointers))
+                                   : std::get<0>(factors_).data();
+  OVERLAP_CALL(CublasLt, cublasLtMatmul, product.handle_, product.operation_.get(), factors,
+               data(0), layout(0), data(1), layout(1), factors + 1, data(2), layout(2), data(3),
                layout(3), product.heuristic_.algo, workspace_.pointer_in(pointers),
                product.workspace_bytes(), stream);
 }

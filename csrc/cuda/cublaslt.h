@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <variant>
 
 #include "abi/cublaslt.h"
 #include "cuda/device.h"
@@ -40,14 +41,16 @@ class LtProduct {
   std::mutex mutex_;  // Pointer attributes are written into the shared descriptor.
 };
 
+// Alpha and beta, or where the device holds them side by side.
+using Factors = std::variant<std::array<float, 2>, Address>;
+
 class LtWork : public Work {
  public:
-  LtWork(std::shared_ptr<LtProduct> product, std::array<Address, 4> abcd, float alpha, float beta,
+  LtWork(std::shared_ptr<LtProduct> product, std::array<Address, 4> abcd, Factors factors,
          std::map<int, Address> pointer_attributes, Address workspace)
       : product_(std::move(product)),
         abcd_(abcd),
-        alpha_(alpha),
-        beta_(beta),
+        factors_(factors),
         pointer_attributes_(std::move(pointer_attributes)),
         workspace_(workspace) {}
 
@@ -56,7 +59,7 @@ class LtWork : public Work {
  private:
   std::shared_ptr<LtProduct> product_;
   std::array<Address, 4> abcd_;
-  float alpha_, beta_;
+  Factors factors_;
   std::map<int, Address> pointer_attributes_;
   Address workspace_;
 };

@@ -1,13 +1,11 @@
 #include "cuda/cublasmp.h"
 
-#include <cstring>
-
 #include "abi/nccl.h"
 
 namespace overlap {
 namespace {
 
-constexpr float kOne = 1, kZero = 0;
+constexpr float kPlainFactors[] = {1, 0};
 constexpr uintptr_t kAlignedStandIn = 256;
 
 const abi::CublasMp& library() { return abi::Bound<abi::CublasMp>::get(); }
@@ -85,11 +83,12 @@ void MpSession::close() {
 }
 
 template <typename Function, typename... Rest>
-int MpProduct::invoke(Function function, uintptr_t a, uintptr_t b, uintptr_t d, Rest... rest) {
-  return function(session_->handle_, operation_.get(), mnk_[0], mnk_[1], mnk_[2], &kOne,
+int MpProduct::invoke(Function function, const float* factors, uintptr_t a, uintptr_t b,
+                      uintptr_t d, Rest... rest) {
+  return function(session_->handle_, operation_.get(), mnk_[0], mnk_[1], mnk_[2], factors,
                   as_pointer(a), 1, 1, layouts_[0].get(), as_pointer(b), 1, 1, layouts_[1].get(),
-                  &kZero, nullptr, 1, 1, layouts_[2].get(), as_pointer(d), 1, 1, layouts_[2].get(),
-                  rest...);
+                  factors + 1, nullptr, 1, 1, layouts_[2].get(), as_pointer(d), 1, 1,
+                  layouts_[2].get(), rest...);
 }
 
 MpProduct::MpProduct(std::shared_ptr<MpSession> session, int compute_type,
@@ -105,13 +104,13 @@ MpProduct::MpProduct(std::shared_ptr<MpSession> session, int compute_type,
     layouts_.emplace_back(raw, library().cublasMpMatrixDescriptorDestroy);
   }
   size_t host_bytes = 0;
-  library().check(invoke(library().cublasMpMatmul_bufferSize, kAlignedStandIn, kAlignedStandIn,
-                         kAlignedStandIn, &device_bytes_, &host_bytes),
+  library().check(invoke(library().cublasMpMatmul_bufferSize, kPlainFactors, kAlignedStandIn,
+                         kAlignedStandIn, kAlignedStandIn, &device_bytes_, &host_bytes),
                   "cublasMpMatmul_bufferSize");
   host_workspace_.resize(host_bytes);
 }
 
-void MpProduct::run(uintptr_t a, uintptr_t b, uintptr_t d,
+void MpProduct::run(uintptr_t a, uintptr_t b, uintptr_t d, uintptr_t device_factors,
                     const std::map<int, uintptr_t>& pointer_attributes, uintptr_t gathered,
                     size_t gathered_bytes, uintptr_t stream_address) {
   MpSession& session = *session_;
@@ -127,7 +126,8 @@ void MpProduct::run(uintptr_t a, uintptr_t b, uintptr_t d,
   void* workspace = session.workspaces_.back();
   session.order_.enter(stream);
   OVERLAP_CALL(CublasMp, cublasMpSetStream, session.handle_, stream);
-  library().check(invoke(library().cublasMpMatmul, a, b, d, workspace, device_bytes_,
+  auto factors = device_factors ? reinterpret_cast<const float*>(device_factors) : kPlainFactors;
+  library().check(invoke(library().cublasMpMatmul, factors, a, b, d, workspace, device_bytes_,
                          static_cast<void*>(host_workspace_.data()), host_workspace_.size()),
                   "cublasMpMatmul");
   copy(gathered, reinterpret_cast<uintptr_t>(workspace), gathered_bytes, stream);

@@ -51,13 +51,16 @@ class MpProduct {
 
   size_t workspace_bytes() const { return device_bytes_; }
 
-  // After an all-gather, copies `gathered_bytes` of the gathered B out of the workspace.
-  void run(uintptr_t a, uintptr_t b, uintptr_t d, const std::map<int, uintptr_t>& pointer_attributes,
-           uintptr_t gathered, size_t gathered_bytes, uintptr_t stream);
+  // `device_factors` holds alpha and beta; without it they are 1 and 0. After an all-gather,
+  // copies `gathered_bytes` of the gathered B out of the workspace.
+  void run(uintptr_t a, uintptr_t b, uintptr_t d, uintptr_t device_factors,
+           const std::map<int, uintptr_t>& pointer_attributes, uintptr_t gathered,
+           size_t gathered_bytes, uintptr_t stream);
 
  private:
   template <typename Function, typename... Rest>
-  int invoke(Function function, uintptr_t a, uintptr_t b, uintptr_t d, Rest... rest);
+  int invoke(Function function, const float* factors, uintptr_t a, uintptr_t b, uintptr_t d,
+             Rest... rest);
 
   std::shared_ptr<MpSession> session_;
   std::array<int64_t, 3> mnk_;

@@ -1,1 +1,1 @@
-"""Plans: lists of works on symbolic addresses, built once per shape and enqueued by one C++ call."""
+"""Plans: works on symbolic addresses, built once per shape and enqueued by one C++ call."""

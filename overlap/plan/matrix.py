@@ -10,6 +10,8 @@ from overlap import _C
 # What cuBLASLt's fast kernels and vector loads need.
 ALIGNMENT = 16
 ABSOLUTE = 0
+# An aligned address for a library that inspects a pointer before the real one is known.
+STAND_IN = 256
 
 
 def ceil_div(value: int, unit: int) -> int:
@@ -18,6 +20,13 @@ def ceil_div(value: int, unit: int) -> int:
 
 def round_up(value: int, unit: int) -> int:
     return ceil_div(value, unit) * unit
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A matrix of `tensor`'s last dimension by all the others."""
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,6 +79,10 @@ class Matrix(NamedTuple):
     @property
     def pitch(self) -> int:
         return self.row_stride if self.row_major else self.col_stride
+
+    @property
+    def is_dense(self) -> bool:
+        return self.batch == 1 and self.row_major and self.row_stride == self.cols
 
     @property
     def nbytes(self) -> int:

@@ -55,15 +55,22 @@ class PlanCache(Generic[Value]):
 class Builder:
     def __init__(self, device: torch.device, tensors: Tensors) -> None:
         self.device = device
-        self._bases = {}
-        for base, tensor in enumerate(tensors, _FIRST_TENSOR):
-            self._bases[id(tensor)] = base
+        self._inputs = (
+            None if tensor is None else Matrix.of(base, tensor)
+            for base, tensor in enumerate(tensors, _FIRST_TENSOR)
+        )
         self._peaks = [0] * _FIRST_TENSOR
         self._used = [0] * _FIRST_TENSOR
         self._region = _CALL_SCRATCH
 
-    def matrix(self, tensor: torch.Tensor) -> Matrix:
-        return Matrix.of(self._bases[id(tensor)], tensor)
+    def optional(self) -> Matrix | None:
+        """The next of the plan's tensors."""
+        return next(self._inputs)
+
+    def matrix(self) -> Matrix:
+        matrix = self.optional()
+        assert matrix is not None
+        return matrix
 
     def scratch(self, dtype: torch.dtype, rows: int, cols: int) -> Matrix:
         region = self._region
@@ -82,10 +89,6 @@ class Builder:
 
     def finish(self, native: _C.LocalProgram | _C.Schedule) -> "Program":
         return Program(self.device, native, self._peaks[_CALL_SCRATCH:])
-
-    def finish_local(self, works: Sequence[_C.Work]) -> "Program":
-        index = self.device.index if self.device.type == "cuda" else -1
-        return self.finish(_C.LocalProgram(index, works))
 
 
 class Program:
@@ -106,3 +109,21 @@ class Program:
         pointers = [0, start, start + self._first_lane, start + self._second_lane]
         pointers += [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self._enqueue(current_stream(self._device), pointers)
+
+
+_local_programs: PlanCache[Program] = PlanCache()
+
+
+def run_local(
+    key: Hashable, tensors: Tensors, plan: Callable[[Builder], Sequence[_C.Work]]
+) -> None:
+    """Enqueues works that need no peer. `key` holds all that `plan` uses besides the tensors."""
+    assert tensors[0] is not None
+    device = tensors[0].device
+
+    def build() -> Program:
+        builder = Builder(device, tensors)
+        index = device.index if device.type == "cuda" else -1
+        return builder.finish(_C.LocalProgram(index, plan(builder)))
+
+    _local_programs.get((device, key, layouts(tensors)), build)(tensors)

@@ -1,0 +1,1 @@
+"""The ways to run a collective product. All give the same result."""

@@ -1,0 +1,135 @@
+"""One rank's end of the ring: a transport, and an inbox with a slot for each step."""
+
+import zlib
+from collections.abc import Hashable
+
+import torch
+
+from overlap import _C
+from overlap.comm.memory import SharedBuffer, allocate
+from overlap.comm.operation import Operation
+from overlap.comm.team import Resource, Team
+from overlap.errors import WorkspaceError
+from overlap.plan.matrix import round_up
+from overlap.plan.program import Builder, PlanCache, Program, is_capturing
+
+SLOT_ALIGNMENT = 256
+_LONGEST_TIMEOUT_MS = 2**32 - 1
+
+
+def refuse_growth_in_graph(device: torch.device) -> None:
+    if is_capturing(device):
+        raise WorkspaceError(
+            "the workspace cannot grow while a CUDA graph is captured: before capturing, make the "
+            "same call once, or call overlap.reserve(...)"
+        )
+
+
+def flag_kernels(device: torch.device) -> tuple[_C.Kernel, _C.Kernel]:
+    from overlap.kernels import flags, loader
+
+    return loader.load(device, flags.TAKE), loader.load(device, flags.FINISH)
+
+
+class Link(Resource):
+    def __init__(self, team: Team, device: torch.device) -> None:
+        super().__init__(team, device)
+        refuse_growth_in_graph(device)
+        self.slot_bytes = 0
+        self.plans: PlanCache[Program] = PlanCache()  # They hold the inbox's addresses.
+        self._inbox = SharedBuffer([], None)
+        self._captured: dict[int, SharedBuffer] = {}
+        self.transport = self._connect()
+        self.transport.reset(self._milliseconds(team.timeout))
+        self._meet()
+
+    def _connect(self) -> _C.Transport:
+        rank = self.team.rank
+        self._control = allocate(self.team, self.device, _C.CONTROL_BYTES)
+        controls = self._control.addresses[rank:] + self._control.addresses[:rank]
+        if self.device.type != "cuda":
+            return _C.HostTransport(rank, controls)
+        return _C.CudaTransport(rank, controls, *self._cuda_parts())
+
+    def _cuda_parts(self) -> tuple[int, int, _C.Kernel, _C.Kernel]:
+        self._status = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+        kernels = flag_kernels(self.device)
+        self.synchronize()  # torch clears new memory on a stream that ours do not wait for.
+        return self.device.index, self._status.data_ptr(), *kernels
+
+    def _meet(self) -> None:
+        """No rank may signal before every rank has reset its flags."""
+        self.team.exchange("starting the ring")
+
+    def _allocate_inbox(self, slot_bytes: int) -> SharedBuffer:
+        return allocate(self.team, self.device, self.team.size * slot_bytes)
+
+    def slot(self, step: int) -> int:
+        """Where the message of `step` arrives. Nothing arrives in slot 0."""
+        return self._inbox.addresses[self.team.rank] + step * self.slot_bytes
+
+    def destination(self, step: int) -> int:
+        receiver = (self.team.rank - step) % self.team.size
+        return self._inbox.addresses[receiver] + step * self.slot_bytes
+
+    def signature(self, operation: Operation, description: Hashable) -> int:
+        """Equal on ranks that describe a message alike, and never zero."""
+        digest = zlib.crc32(repr((description, self.slot_bytes)).encode())
+        return digest & ~_C.OPERATION_MASK | operation
+
+    def reserve(self, slot_bytes: int) -> None:
+        """Collective if the inbox has to grow."""
+        if slot_bytes <= self.slot_bytes and self.slot_bytes:
+            return
+        refuse_growth_in_graph(self.device)
+        self._agree_to_grow(slot_bytes)
+        wanted = round_up(max(slot_bytes, self.slot_bytes * 3 // 2, 1), SLOT_ALIGNMENT)
+        self._inbox, self.slot_bytes = self._allocate_inbox(wanted), wanted
+        self.plans.clear()
+        self.synchronize()
+        self._meet()
+
+    def _agree_to_grow(self, slot_bytes: int) -> None:
+        """An empty round of the ring. A rank that is in another call faults instead of hanging."""
+        nothing: list[list[_C.Work]] = [[]] * self.team.size
+        signature = self.signature(Operation.GROWTH, slot_bytes)
+        exchange = _C.Exchange(
+            _C.ExchangeKind.SCATTER, signature, 1, [], nothing, [[]] * self.team.size, []
+        )
+        Builder(self.device, ()).finish(_C.Schedule(self.transport, [exchange], []))(())
+        self.synchronize()
+        self.raise_fault()
+
+    def note_use(self) -> None:
+        """A graph keeps the addresses that it captured, so its inbox must outlive any growth."""
+        if is_capturing(self.device):
+            self._captured[self.slot_bytes] = self._inbox
+
+    def raise_fault(self) -> None:
+        if word := self.transport.fault():
+            raise self.team.fail(self._describe(word))
+
+    def _describe(self, word: int) -> str:
+        step, rank, operation, cause = word.to_bytes(4, "little")
+        team, title = self.team, Operation(operation).title
+        reporter = team.ranks[rank]
+        sender, receiver = (team.ranks[(rank + way * step) % team.size] for way in (1, -1))
+        waited = f"in {title}, rank {reporter} waited more than {team.timeout:g} s for"
+        return {
+            1: f"{waited} data from rank {sender}",
+            2: f"{waited} rank {receiver} to finish the call before",
+            3: f"in {title}, rank {reporter} got a message from rank {sender} that belongs to "
+            "another operation, shape, type or scaling",
+            4: f"rank {reporter} raised an error in the middle of {title}",
+        }[cause]
+
+    @staticmethod
+    def _milliseconds(seconds: float) -> int:
+        return round(min(max(seconds * 1000, 1), _LONGEST_TIMEOUT_MS))
+
+    def set_timeout(self, seconds: float) -> None:
+        self.transport.set_timeout(self._milliseconds(seconds))
+
+
+def link_of(team: Team, device: torch.device) -> Link:
+    return team.once(("link", device), lambda: Link(team, device))

@@ -1,0 +1,74 @@
+"""Where a team's ranks are, and whether they can map each other's memory."""
+
+import os
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from overlap import _C
+from overlap.comm.team import Team
+
+SHARED_GPU_REMEDY = "give each rank its own GPU, or start the ranks with launch/share-gpu"
+
+
+class Place(NamedTuple):
+    """What one rank knows about itself."""
+
+    host: str
+    system: str  # Equal where processes can open each other's files through /proc.
+    gpu: str | None
+    gpu_index: int | None
+    reachable_gpus: list[str]
+    may_map_shared_gpu: bool
+
+
+def _here(device: torch.device) -> Place:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    system = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    if device.type != "cuda":
+        return Place(socket.gethostname(), system, None, None, [], False)
+    count, index = torch.cuda.device_count(), device.index
+    gpus = [str(torch.cuda.get_device_properties(each).uuid) for each in range(count)]
+    reachable = [
+        gpu
+        for peer, gpu in enumerate(gpus)
+        if peer == index or torch.cuda.can_device_access_peer(index, peer)
+    ]
+    allowed = os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1"
+    return Place(socket.gethostname(), system, gpus[index], index, reachable, allowed)
+
+
+def places(team: Team, device: torch.device) -> list[Place]:
+    """Collective the first time."""
+
+    def ask() -> list[Place]:
+        return [Place(*each) for each in team.exchange(f"locating {device.type}", _here(device))]
+
+    return team.once(("places", device), ask)
+
+
+def shares_gpu(ranks: list[Place]) -> bool:
+    gpus = [place.gpu for place in ranks if place.gpu]
+    return len(set(gpus)) < len(gpus)
+
+
+def mapping_refusal(ranks: list[Place]) -> str | None:
+    """Why these ranks cannot write to each other's memory."""
+    if len(ranks) > _C.MAX_RANKS:
+        return f"it takes up to {_C.MAX_RANKS} ranks, and the group has {len(ranks)}"
+    if len({place.system for place in ranks}) > 1:
+        hosts = ", ".join(sorted({place.host for place in ranks}))
+        return f"its ranks must share one host, container and user; these are on {hosts}"
+    for rank, place in enumerate(ranks):
+        for peer, other in enumerate(ranks):
+            if other.gpu and other.gpu not in place.reachable_gpus:
+                return (
+                    f"group rank {rank} has no peer access to the GPU of group rank {peer}. "
+                    "CUDA_VISIBLE_DEVICES must list all of the group's GPUs"
+                )
+    indices = [place.gpu_index for place in ranks if place.gpu]
+    if len(set(indices)) < len(indices) and not all(place.may_map_shared_gpu for place in ranks):
+        return f"several ranks use one GPU index: {SHARED_GPU_REMEDY}"
+    return None

@@ -1,0 +1,109 @@
+"""Looking into and managing a group's state."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch.distributed import ProcessGroup
+
+from overlap.arguments import check_collective, check_product
+from overlap.backends.choice import Explanation, explanation
+from overlap.comm.operation import Operation
+from overlap.comm.team import team_of
+from overlap.hardware import hardware_of
+from overlap.matmul.operand import Input
+from overlap.matmul.route import choose_route
+from overlap.ops import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter, weight_list
+from overlap.options import Options, Scaling, backend_options
+
+COLLECTIVES = {
+    each.title: each
+    for each in (Operation.ALL_GATHER, Operation.REDUCE_SCATTER, Operation.ALL_REDUCE)
+}
+
+
+def explain(
+    operation: object,
+    a: Input,
+    b: Input | Sequence[Input],
+    *,
+    group: ProcessGroup | None = None,
+    backend: str | Options = "auto",
+    scaling: str | Scaling | None = None,
+    bias: object = None,
+    out_dtype: torch.dtype | None = None,
+    dim: int = 0,
+    return_gathered: bool = False,
+) -> Explanation:
+    """What `operation`, one of the four functions or its name, would do with these arguments.
+
+    Every rank of the group must call it, since it may have to ask where the others are.
+    """
+    name = getattr(operation, "__name__", operation)
+    if name == "gemm":
+        product = check_product(a, [b], scaling)
+        rows, hardware = math.prod(product.a.shape[:-1]), hardware_of(product.device)
+        route = choose_route(product.recipe, hardware, rows, product.k, product.widths)
+        return Explanation("local", str(route), route.is_emulated_on(product.device), {})
+    if not isinstance(name, str) or name not in COLLECTIVES:
+        raise ValueError(f"unknown operation {name!r}: choose from {', '.join(COLLECTIVES)}, gemm")
+    named, team = backend_options(backend), team_of(group)
+    product = check_product(a, weight_list(COLLECTIVES[name], b), scaling)
+    problem, _ = check_collective(COLLECTIVES[name], product, team.size, out_dtype, dim)
+    return explanation(team, product.device, problem, named)
+
+
+def reserve(
+    rows: int,
+    width: int,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    group: ProcessGroup | None = None,
+    backend: str | Options = "ring",
+    device: torch.device | str | None = None,
+) -> None:
+    """Sizes the workspace for calls whose whole gathered input, or whole sum, is `rows` × `width`.
+
+    Collective. `device` defaults to the current GPU, or to the CPU if there is none.
+    """
+    for name, size in (("rows", rows), ("width", width)):
+        if not isinstance(size, int) or size < 0:
+            raise ValueError(f"{name} is {size!r}: pass an integer that is not negative")
+    ranks = team_of(group).size
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    shard_rows, narrow = -(-rows // ranks), 16
+
+    def zeros(*shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    all_gather_gemm(zeros(shard_rows, width), zeros(width, narrow), group=group, backend=backend)
+    a, b = zeros(shard_rows * ranks, narrow), zeros(narrow, width)
+    for reduction in (gemm_reduce_scatter, gemm_all_reduce):
+        reduction(a, b, group=group, backend=backend)
+
+
+def configure(group: ProcessGroup | None = None, *, timeout: float | timedelta) -> None:
+    """Sets how long this rank waits for a peer, in seconds. The default is the group's timeout."""
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, int | float):
+        raise TypeError(f"timeout is {timeout!r}: pass seconds or a timedelta")
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"timeout is {timeout!r}: it must be positive and finite")
+    team = team_of(group)
+    team.timeout = seconds
+    for resource in team.resources:
+        resource.set_timeout(seconds)
+
+
+def synchronize(group: ProcessGroup | None = None) -> None:
+    """Waits for this rank's calls on the group, and raises if any of them failed."""
+    team = team_of(group)
+    for resource in team.resources:
+        resource.synchronize()
+    team.raise_fault()
+
+
+def close(group: ProcessGroup | None = None) -> None:
+    """Frees the group's workspace and forgets its faults. Collective. Later calls start afresh."""
+    team_of(group).close()

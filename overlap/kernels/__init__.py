@@ -1,0 +1,1 @@
+"""Triton kernels. Only GPU code imports these, since CPU-only torch has no Triton."""

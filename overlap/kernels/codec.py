@@ -1,0 +1,61 @@
+"""FP8 elements and E8M0 scales inside kernels. Both are uint8 in memory."""
+
+import torch
+import triton
+import triton.language as tl
+
+from overlap import formats
+from overlap.hardware import hardware_of
+
+BLOCK = tl.constexpr(formats.BLOCK)
+NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+def encoding(dtype: torch.dtype, device: torch.device) -> str | None:
+    """What the functions below take as ENCODING; None for a type that Triton handles itself."""
+    if dtype == formats.E4M3:
+        return "e4m3" if hardware_of(device).casts_fp8 else "e4m3 in software"
+    return "e5m2" if dtype == formats.E5M2 else None
+
+
+@triton.jit
+def widen(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """To FP16, which holds every FP8 value."""
+    if ENCODING == "e4m3":
+        wide = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif ENCODING == "e5m2":
+        wide = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    else:
+        magnitude = stored.to(tl.uint16) & 0x7F
+        bits = (
+            tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | (stored >> 7).to(tl.uint16) << 15
+        )
+        wide = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256
+    return wide
+
+
+@triton.jit
+def narrow(value: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest even, and saturates. NaN stays NaN."""
+    narrowed = value.to(tl.float8e5 if ENCODING == "e5m2" else tl.float8e4nv)
+    return narrowed.to(tl.uint8, bitcast=True)
+
+
+@triton.jit
+def infinity_to_nan(value: tl.tensor, origin: tl.tensor) -> tl.tensor:
+    """Or `narrow` would turn it into the largest finite value."""
+    return tl.where(tl.abs(origin) == float("inf"), float("nan"), value)
+
+
+@triton.jit
+def scale_value(code: tl.tensor) -> tl.tensor:
+    wide = code.to(tl.int32)
+    bits = tl.where(wide == 0, 0x00400000, tl.where(wide == 255, NAN_BITS, wide << 23))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def swizzled_offset(row: tl.tensor, block: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Where the scale of (row, block) lies, in a matrix with `blocks` scales to a row."""
+    tile = (row >> 7) * ((blocks + 3) >> 2) + (block >> 2)
+    return tile * 512 + (row & 31) * 16 + ((row >> 5) & 3) * 4 + (block & 3)

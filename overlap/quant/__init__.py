@@ -1,0 +1,1 @@
+"""Quantisation to per-tensor FP8 and MXFP8."""
