@@ -1,0 +1,54 @@
+"""The one timer: the slowest rank's median over interleaved rounds, in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from overlap.workers import World, captured, watch
+
+Work = Callable[[], object]
+CALLS_PER_ROUND = 8
+
+
+def _repeated(work: Work) -> Work:
+    def calls() -> None:
+        for _ in range(CALLS_PER_ROUND):
+            work()
+
+    return calls
+
+
+def _seconds(work: Work, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+def measure(
+    world: World, contenders: Mapping[str, Work], rounds: int, graph: bool = False
+) -> dict[str, float]:
+    """Each contender has run once before."""
+    watch(300)
+    batches = {name: _repeated(work) for name, work in contenders.items()}
+    if graph:
+        batches = {name: captured(batch)[0].replay for name, batch in batches.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for turn in range(rounds + 1):
+        # The order rotates, since a GPU's clock depends on what it has just done.
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            world.barrier()
+            contenders[name]()  # Lines the ranks up on the device, and is not timed.
+            samples[name].append(_seconds(batches[name], world.device))
+    medians = {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
+    ranks = world.gather(medians)
+    return {name: max(rank[name] for rank in ranks) / CALLS_PER_ROUND * 1e6 for name in names}

@@ -1,0 +1,1 @@
+"""The test matrix behind `overlap check` and tests/distributed."""

@@ -1,0 +1,83 @@
+"""Run the test matrix on this machine."""
+
+import argparse
+import fnmatch
+import time
+from collections import Counter
+
+from overlap.check.cases import BACKENDS, all_cases
+from overlap.check.runner import Outcome, Runner
+from overlap.cli.common import Report, positive, progress, rig_of
+from overlap.workers import joined
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-k",
+        "--select",
+        action="append",
+        metavar="PATTERN",
+        help="only cases whose name contains this, with * for anything; may be repeated",
+    )
+    parser.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        choices=BACKENDS,
+        help="count this backend's skips as failures; may be repeated",
+    )
+    parser.add_argument(
+        "--exhaustive", action="store_true", help="add every precision in every layout and shape"
+    )
+    parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
+    parser.add_argument(
+        "--timeout",
+        type=positive(float),
+        default=20,
+        metavar="SECONDS",
+        help="how long a rank waits for another (default: 20)",
+    )
+
+
+def needs_workers(arguments: argparse.Namespace) -> bool:
+    return True
+
+
+def _summarise(outcomes: list[Outcome], title: str) -> None:
+    skips = Counter(outcome.detail for outcome in outcomes if outcome.status == "skipped")
+    for reason, count in skips.items():
+        print(f"Skipped {count}: {reason}")
+    counts = Counter(outcome.status for outcome in outcomes)
+    totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+    print(f"{title}: {totals}")
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    with joined(arguments.device) as world:
+        start, leads, rig = time.monotonic(), world.rank == 0, rig_of(world)
+        cases = [
+            case
+            for case in all_cases(world.device.type == "cuda", world.size, arguments.exhaustive)
+            if any(fnmatch.fnmatch(case.name, f"*{each}*") for each in arguments.select or [""])
+        ]
+        if arguments.list or not cases:
+            if leads:
+                print("\n".join(case.name for case in cases) or "No case matches; see --list.")
+            return {"ok": bool(cases), "ranks": world.size, "cases": []}
+        outcomes, details = [], Counter[str]()
+        runner = Runner(world, arguments.require, arguments.timeout)
+        for outcome in progress(runner.run(cases), len(cases), "Checking", leads):
+            outcomes.append(outcome)
+            details[outcome.detail] += 1
+            # One cause can fail a whole backend. The JSON report names every case.
+            if leads and outcome.status == "failed" and details[outcome.detail] <= 3:
+                print(f"FAILED {outcome.name}: {outcome.detail}", flush=True)
+        if leads:
+            seconds = time.monotonic() - start
+            _summarise(outcomes, f"{world.size} ranks on {rig.partition(':')[0]}, {seconds:.0f} s")
+    return {
+        "ok": all(outcome.status != "failed" for outcome in outcomes),
+        "ranks": world.size,
+        "rig": rig,
+        "cases": [outcome._asdict() for outcome in outcomes],
+    }

@@ -1,0 +1,44 @@
+"""What the commands have in common."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from overlap.comm.team import team_of
+from overlap.comm.topology import places, shares_gpu
+from overlap.workers import World
+
+Report = dict[str, Any]
+Item = TypeVar("Item")
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return value
+
+    return number
+
+
+def progress(items: Iterable[Item], total: int, title: str, shown: bool = True) -> Iterable[Item]:
+    console = Console(stderr=True)
+    hidden = not (shown and console.is_terminal)
+    # A refreshing thread would compete with the calls being timed.
+    return track(
+        items, title, total, auto_refresh=False, console=console, transient=True, disable=hidden
+    )
+
+
+def rig_of(world: World) -> str:
+    if world.device.type != "cuda":
+        return "the CPU"
+    name = torch.cuda.get_device_name(world.device)
+    if shares_gpu(places(team_of(None), world.device)):
+        return f"a SHARED {name}: this shows overheads, not overlap"
+    return f"{world.size} × {name}"

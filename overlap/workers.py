@@ -1,0 +1,91 @@
+"""What the commands share once they run as ranks: a device, groups, a watchdog and graphs."""
+
+import faulthandler
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+import overlap
+
+Value = TypeVar("Value")
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=_control_group())
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Also a barrier."""
+        flags = torch.tensor([flag], dtype=torch.uint8)
+        if self.size > 1:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group=_control_group())
+        return bool(flags)
+
+    def barrier(self) -> None:
+        self.any(False)
+
+
+@cache
+def _control_group() -> Any:
+    """Apart from the groups under test, so that it outlives their failures."""
+    return dist.new_group(backend="gloo")
+
+
+def local_device(kind: str | None) -> torch.device:
+    if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise overlap.UnsupportedError("--device cuda was asked for, but torch sees no GPU")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def joined(kind: str | None) -> Iterator[World]:
+    device = local_device(kind)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    world = World(dist.get_rank(), dist.get_world_size(), device)
+    world.barrier()
+    yield world
+    # After an exception the other ranks may never get here, so this is not a `finally`.
+    watch(60)
+    overlap.close()
+    world.barrier()
+    dist.destroy_process_group()
+    faulthandler.cancel_dump_traceback_later()
+
+
+def watch(seconds: float) -> None:
+    """Ends the process with a traceback unless called again in time. NCCL has no other bound."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
+
+
+def captured(work: Callable[[], Value]) -> tuple[torch.cuda.CUDAGraph, Value]:
+    """Unlike torch.cuda.graph, this keeps the allocator's cache, which is slow to refill."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        # NCCL's watchdog thread polls events meanwhile.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            return graph, work()
+        finally:
+            graph.capture_end()
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
