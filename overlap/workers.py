@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -77,7 +78,8 @@ def captured(work: Callable[[], Value]) -> tuple[torch.cuda.CUDAGraph, Value]:
     """Unlike torch.cuda.graph, this keeps the allocator's cache, which is slow to refill."""
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # As for an empty product.
         # NCCL's watchdog thread polls events meanwhile.
         graph.capture_begin(capture_error_mode="thread_local")
         try:

@@ -124,6 +124,14 @@ def _rows(operation: str, on_gpu: bool, ranks: int, exhaustive: bool) -> list[di
     return rows
 
 
+def _fp8_output_cases() -> Iterator[Case]:
+    """Only aligned per-tensor products store FP8 from the GEMM itself, and pairs miss most."""
+    precisions = ("fp8", "fp8_fast", "e4m3_e5m2", "e5m2_e4m3")
+    extras = ("to_e4m3", "to_e4m3_with_c", "to_e5m2_with_c")
+    for precision, extra, bias in itertools.product(precisions, extras, ("no_bias", "bias")):
+        yield Case("gemm", "local", precision, bias=bias, extra=extra, group="alone")
+
+
 def _cast_cases() -> Iterator[CastCase]:
     axes = {
         "format": ("e4m3", "e5m2", "mxe4m3", "mxe5m2"),
@@ -140,6 +148,7 @@ def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case |
     # On the CPU, `quantize` is its specification.
     cases: list[Case | CastCase] = [*_cast_cases()] if on_gpu else []
     cases += [Case("gemm", "local", **row) for row in _rows("gemm", on_gpu, ranks, exhaustive)]
+    cases += _fp8_output_cases()
     for backend, operation in itertools.product(BACKENDS, ("ag", "rs", "ar")):
         rows = _rows(operation, on_gpu, ranks, exhaustive and backend != "auto")
         cases += [Case(operation, backend, **row) for row in rows]

@@ -58,7 +58,7 @@ class Trial:
             for width in self._widths
         ]
         self.c = None
-        if case.extra in ("c", "fp32_c", "in_place", "to_e5m2_with_c"):
+        if case.extra in ("c", "fp32_c", "in_place") or case.extra.endswith("with_c"):
             wide = case.extra in ("fp32_c", "to_e5m2_with_c")
             self.c = self._draw("c", *self._leading, width).to(torch.float if wide else self.dtype)
 
@@ -123,7 +123,7 @@ class Trial:
     def caller(self, backend: str | Options) -> Callable[[], Any]:
         function, keywords = FUNCTIONS[self.case.operation], self._keywords(backend)
         a, b, c = self.a, self._b, self.c
-        if self.case.extra in ("to_e4m3", "to_e5m2_with_c"):
+        if self.dtype.itemsize == 1 and self.case.extra != "to_e4m3_by_amax":
             keywords["out_scale"] = OUT_SCALE
         if c is None:
             return lambda: function(a, b, **keywords)

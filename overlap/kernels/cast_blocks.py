@@ -10,8 +10,14 @@ from overlap.kernels.loader import kernel_work
 from overlap.plan.matrix import round_up
 from overlap.plan.program import Builder
 
-# Rows, columns and warps, by which orientations are made: (along rows, along columns).
-TILES = {(True, False): (32, 128, 4), (False, True): (32, 128, 1), (True, True): (32, 128, 2)}
+# Rows, columns and a register limit, by which orientations are made: (along rows, along columns).
+# A program is one warp, so that no reduction needs shared memory.
+TILES = {(True, False): (8, 128, None), (False, True): (32, 64, None), (True, True): (32, 64, 96)}
+
+
+@triton.jit
+def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -22,7 +28,7 @@ def _cast(
     EXPONENT: tl.constexpr,
     CEIL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    amax_bits = tl.max(blocks.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS)
+    amax_bits = tl.reduce(tl.abs(blocks), AXIS, _larger_or_nan).to(tl.int32, bitcast=True)
     finite = amax_bits < 0x7F800000
     # The addend carries into the exponent just when the significand exceeds 1.75.
     code = tl.maximum(((amax_bits + (0x1FFFFF if CEIL else 0)) >> 23) - EXPONENT, 0)
@@ -78,7 +84,7 @@ def plan_cast(builder: Builder, ceil: bool) -> list[_C.Work]:
     outputs = {name: builder.optional() for name in cast_blocks.arg_names[1:7]}
     data = outputs["row_data"] or outputs["col_data"]
     assert data is not None
-    rows, cols, warps = TILES[bool(outputs["row_data"]), bool(outputs["col_data"])]
+    rows, cols, registers = TILES[bool(outputs["row_data"]), bool(outputs["col_data"])]
     col_tiles = round_up(x.cols, SCALE_TILE) // cols
     work = kernel_work(
         builder.device,
@@ -93,6 +99,7 @@ def plan_cast(builder: Builder, ceil: bool) -> list[_C.Work]:
             "COLS": cols,
         },
         aligned=("x", *outputs, "cols"),
-        warps=warps,
+        warps=1,
+        registers=registers,
     )
     return [work]

@@ -14,7 +14,7 @@ from overlap.kernels.codec import (
 
 # Rows, columns and warps, by whether the source and the result are row-major.
 TILES = {
-    (True, True): (16, 256, 4),
+    (True, True): (4, 256, 2),
     (False, False): (128, 32, 4),
     (False, True): (128, 64, 4),
     (True, False): (64, 128, 4),

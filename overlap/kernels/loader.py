@@ -29,6 +29,7 @@ class Variant(NamedTuple):
     divisors: tuple[tuple[str, int], ...] = ()
     warps: int = 4
     stages: int = 1
+    registers: int | None = None
 
     def compile(self, capability: int) -> Any:
         names, types = self.function.arg_names, dict(self.types)
@@ -38,7 +39,7 @@ class Variant(NamedTuple):
             dict(self.constants),
             {(names.index(name),): [["tt.divisibility", by]] for name, by in self.divisors},
         )
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
@@ -86,6 +87,7 @@ def kernel_work(
     aligned: Collection[str] = (),
     warps: int = 4,
     stages: int = 1,
+    registers: int | None = None,
 ) -> _C.Work:
     """A launch. Accesses are wide if the arguments named in `aligned` all allow it."""
     given = {
@@ -99,5 +101,6 @@ def kernel_work(
         tuple(_divisors({name: given[name] for name in aligned if name in given}).items()),
         warps,
         stages,
+        registers,
     )
     return _C.KernelWork(load(device, variant), (programs, 1, 1), [*map(_word, given.values())])

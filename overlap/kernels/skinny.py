@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 # By whether the FP8 matrix is contiguous along k.
-TILES = {True: Tile(64, 256, 4, 4, 2), False: Tile(128, 128, 4, 4, 2)}
+TILES = {True: Tile(32, 256, 2, 4, 4), False: Tile(128, 128, 4, 4, 2)}
 
 
 @triton.jit

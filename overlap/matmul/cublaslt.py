@@ -13,7 +13,7 @@ from overlap.libraries import compute_type, constant, data_type
 from overlap.matmul.engine import Epilogue
 from overlap.matmul.operand import Operand
 from overlap.matmul.route import Kernel, Route
-from overlap.plan.matrix import STAND_IN, Matrix
+from overlap.plan.matrix import ABSOLUTE, STAND_IN, Matrix
 from overlap.plan.program import Builder
 
 _Layout = tuple[int, int, int, int, int, int, int]
@@ -74,8 +74,9 @@ def product_work(
 
     c = epilogue.c or out
     if c.dtype not in PLAIN_TYPES:
-        # C is not read, but beside an FP8 output it must be described as 16-bit, like the bias.
-        c = c._replace(dtype=epilogue.bias.dtype if epilogue.bias else torch.bfloat16)
+        # C is absent, but beside an FP8 output it must be described as 16-bit, like the bias.
+        dtype = epilogue.bias.dtype if epilogue.bias else torch.bfloat16
+        c = Matrix.at(ABSOLUTE, 0, dtype, out.rows, out.cols)
     matrices = (b.values, a.values, c, out)
     layouts = tuple(_layout(matrix, out.batch) for matrix in matrices)
     product = _product(

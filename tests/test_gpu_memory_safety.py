@@ -1,0 +1,71 @@
+"""The kernels stay inside their tensors, however ragged or large."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import overlap
+from overlap.check.verdict import expect_equal
+
+pytestmark = pytest.mark.gpu
+RAGGED_SHAPES = [(1, 1), (37, 75), (96, 160), (129, 264), (160, 2880), (257, 33)]
+
+
+def run_ragged_shapes():
+    for (rows, cols), scaling in itertools.product(RAGGED_SHAPES, ("mxfp8", "fp8")):
+        x = torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
+        by_rows, by_columns, _ = (overlap.quantize(x, scaling, dim=d) for d in (1, 0, (0, 1)))
+        overlap.gemm(by_rows, by_rows.t(), scaling=overlap.MXFP8(rebase=True))
+        overlap.gemm(by_columns.t(), by_columns)
+        overlap.gemm(x[:3], by_rows.t(), bias=x[:, 0])
+        overlap.gemm(by_columns.t(), x[:, :3])
+    torch.cuda.synchronize()
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_compute_sanitizer_is_clean_on_ragged_shapes():
+    # Without the cache every tensor is an allocation of its own, so any overrun leaves it.
+    done = subprocess.run(
+        ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[1],
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000]
+
+
+@pytest.mark.parametrize("scaling", ["mxfp8", "fp8"])
+def test_offsets_past_two_billion_elements(scaling):
+    x = torch.randn(65664, 32768, dtype=torch.bfloat16, device="cuda")
+    x[-1, -1], x[-2, 0] = torch.nan, 99
+    whole, tail = (overlap.quantize(each, scaling, dim=(1, 0)) for each in (x, x[-128:]))
+    for dim in (0, 1):
+        expect_equal("the last rows", whole.along(dim).data[-128:], tail.along(dim).data)
+    ones = torch.ones(32768, 32, dtype=torch.bfloat16, device="cuda")
+    for columns in (ones, ones[:, :1]):
+        last, alone = overlap.gemm(whole, columns)[-128:], overlap.gemm(tail, columns)
+        torch.testing.assert_close(last, alone, equal_nan=True, atol=0.05, rtol=0.02)
+
+
+def test_scale_padding_is_zeroed_in_dirty_memory():
+    for rows, cols in RAGGED_SHAPES:
+        x = torch.randn(rows, cols, device="cuda")
+        dirt = [torch.full((1 << 19,), 0xFF, dtype=torch.uint8, device="cuda") for _ in range(16)]
+        del dirt
+        ours, theirs = (overlap.quantize(each, "mxfp8", dim=(0, 1)) for each in (x, x.cpu()))
+        for dim in (0, 1):
+            swizzled = ours.along(dim).swizzled_scales.cpu()
+            expect_equal("the swizzled scales", swizzled, theirs.along(dim).swizzled_scales)
+
+
+if __name__ == "__main__":
+    run_ragged_shapes()
