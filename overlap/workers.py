@@ -2,6 +2,8 @@
 
 import faulthandler
 import os
+import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ import torch.distributed as dist
 import overlap
 
 Value = TypeVar("Value")
+_notices: list[threading.Timer] = []
 
 
 class World(NamedTuple):
@@ -62,16 +65,27 @@ def joined(kind: str | None) -> Iterator[World]:
     world.barrier()
     yield world
     # After an exception the other ranks may never get here, so this is not a `finally`.
-    watch(60)
+    watch(60, "shutting down")
     overlap.close()
     world.barrier()
     dist.destroy_process_group()
+    unwatch()
+
+
+def watch(seconds: float, what: str) -> None:
+    """Ends the process unless called again in time. NCCL and cuBLASMp have no other bound."""
+    unwatch()
+    message = f"rank {os.environ.get('RANK', 0)} is stuck in {what}\n"
+    _notices.append(threading.Timer(0.9 * seconds, sys.stderr.write, [message]))
+    _notices[0].daemon = True
+    _notices[0].start()
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+
+
+def unwatch() -> None:
     faulthandler.cancel_dump_traceback_later()
-
-
-def watch(seconds: float) -> None:
-    """Ends the process with a traceback unless called again in time. NCCL has no other bound."""
-    faulthandler.dump_traceback_later(seconds, exit=True)
+    if _notices:
+        _notices.pop().cancel()
 
 
 def captured(work: Callable[[], Value]) -> tuple[torch.cuda.CUDAGraph, Value]:

@@ -75,7 +75,7 @@ def test_fp8_output_saturates_but_keeps_non_finite_values_visible(integers):
     a, b, c = integers(32, 32), integers(32, 32), integers(32, 32)
     for scaling in (None, "fp8"):
         result = gemm(a, b, out_dtype=E4M3, out_scale=2**-8, scaling=scaling)
-        assert result.amax == pytest.approx(float(exact(a, b).abs().max()), rel=1e-3)
+        assert float(result.amax) == pytest.approx(float(exact(a, b).abs().max()), rel=1e-3)
         assert result.dequantize().abs().max() == 448 * 2**-8
         for bad in (math.inf, math.nan):
             c[3, 4] = bad

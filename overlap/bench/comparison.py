@@ -13,7 +13,7 @@ from overlap.backends.choice import backend_for, refusal
 from overlap.backends.cublasmp import CublasMpBackend
 from overlap.backends.serial import all_gather_into, reduce_scatter_into
 from overlap.bench.shapes import Shape
-from overlap.bench.timer import Work, measure
+from overlap.bench.timer import PATIENCE, Work, measure
 from overlap.check.cases import Case
 from overlap.check.precisions import PRECISIONS
 from overlap.check.trial import Trial
@@ -83,7 +83,6 @@ class Comparison:
     def run(self, rounds: int) -> list[dict[str, Any]]:
         """A record for eager calls, and on a GPU another for graph replay."""
         shape, trial, world = self._shape, self._trial, self._world
-        watch(300)
         contenders = {"gemm": gemm_alone(shape, self._precision, world.device)}
         contenders["collective"] = self._collective_alone()
         skipped, emulated, sent = {}, [], {}
@@ -94,6 +93,7 @@ class Comparison:
             "native async-TP": self._native_async_tp,
         }
         for name in (*BACKENDS, *(() if trial.precision.quantised else peers)):
+            watch(PATIENCE, f"{name} on {shape}")
             try:
                 explained = trial.explain(BACKENDS.get(name, "torch"))
                 work = trial.caller(BACKENDS[name]) if name in BACKENDS else peers[name]()
@@ -197,8 +197,8 @@ class Comparison:
             raise Unavailable(
                 "torch takes this path only for BF16 all-gathers of 2049 to 4096 rows"
             )
-        if shares_gpu(places(self._team, self._world.device)) and NATIVE_PROBE not in os.environ:
-            raise Unavailable("PROBE")
+        if shares_gpu(places(self._team, self._world.device)):
+            raise Unavailable("it deadlocks on a shared GPU, where its copies need its GEMM's SMs")
 
         def work() -> object:
             os.environ[NATIVE_ASYNC_TP] = "1"
@@ -208,6 +208,3 @@ class Comparison:
                 del os.environ[NATIVE_ASYNC_TP]
 
         return work
-
-
-NATIVE_PROBE = "NATIVE_PROBE"

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from overlap.workers import World, captured, watch
+from overlap.workers import World, captured, unwatch, watch
 
 Work = Callable[[], object]
 CALLS_PER_ROUND = 8
+PATIENCE = 120  # Seconds.
 
 
 def _repeated(work: Work) -> Work:
@@ -37,7 +38,6 @@ def measure(
     world: World, contenders: Mapping[str, Work], rounds: int, graph: bool = False
 ) -> dict[str, float]:
     """Each contender has run once before."""
-    watch(300)
     batches = {name: _repeated(work) for name, work in contenders.items()}
     if graph:
         batches = {name: captured(batch)[0].replay for name, batch in batches.items()}
@@ -46,9 +46,11 @@ def measure(
     for turn in range(rounds + 1):
         # The order rotates, since a GPU's clock depends on what it has just done.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            watch(PATIENCE, f"timing {name}, {'replayed' if graph else 'eager'}")
             world.barrier()
             contenders[name]()  # Lines the ranks up on the device, and is not timed.
             samples[name].append(_seconds(batches[name], world.device))
     medians = {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
     ranks = world.gather(medians)
+    unwatch()
     return {name: max(rank[name] for rank in ranks) / CALLS_PER_ROUND * 1e6 for name in names}

@@ -140,7 +140,10 @@ def _cast_cases() -> Iterator[CastCase]:
         "shape": ("256x384", "160x2880", "37x75", "129x264", "1x1", "0x32"),
         "rule": ("usual_rule", "other_rule"),
     }
-    return (CastCase(**row) for row in pairwise(axes))
+    yield from (CastCase(**row) for row in pairwise(axes))
+    # Each of these is compiled apart, so a compiler's fault may hide in any one.
+    for kernel in itertools.product(axes["format"], axes["source"], axes["dims"], axes["rule"]):
+        yield CastCase(*kernel[:3], "256x384", kernel[3])
 
 
 def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case | CastCase]:

@@ -62,7 +62,7 @@ class Runner:
         local = [c for c in cases if not isinstance(c, Case) or c.operation == "gemm"]
         # Ranks split these, and so compile different kernels into their common cache.
         share = [self._attempt(case) for case in local[world.rank :: world.size]]
-        watch(600)
+        watch(600, "waiting for the others' local cases")
         for outcomes in world.gather(share):
             yield from outcomes
         for case in collective:
@@ -71,7 +71,7 @@ class Runner:
             overlap.close(group)
 
     def _attempt(self, case: Case | CastCase) -> Outcome:
-        watch(2 * self._timeout + 30)
+        watch(2 * self._timeout + 10, case.name)
         try:
             if isinstance(case, CastCase):
                 check_cast(case, self._world.device)

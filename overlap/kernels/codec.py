@@ -10,6 +10,17 @@ from overlap.hardware import hardware_of
 BLOCK = tl.constexpr(formats.BLOCK)
 NAN_BITS = tl.constexpr(0x7FC00000)
 
+# Triton's own cast yields 16-bit pairs. Where those are both packed and split into bytes, the ptxas
+# 12.8 that Triton 3.6 ships reads them before they are written. Whole words avoid that.
+_TO_FP8 = """{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
+    cvt.rn.satfinite.FORMATx2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}"""
+_TO_E4M3 = tl.constexpr(_TO_FP8.replace("FORMAT", "e4m3"))
+_TO_E5M2 = tl.constexpr(_TO_FP8.replace("FORMAT", "e5m2"))
+
 
 def encoding(dtype: torch.dtype, device: torch.device) -> str | None:
     """What the functions below take as ENCODING; None for a type that Triton handles itself."""
@@ -37,8 +48,8 @@ def widen(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 @triton.jit
 def narrow(value: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     """Rounds to nearest even, and saturates. NaN stays NaN."""
-    narrowed = value.to(tl.float8e5 if ENCODING == "e5m2" else tl.float8e4nv)
-    return narrowed.to(tl.uint8, bitcast=True)
+    assembly: tl.constexpr = _TO_E5M2 if ENCODING == "e5m2" else _TO_E4M3
+    return tl.inline_asm_elementwise(assembly, "=r,r,r,r,r", [value], tl.uint8, True, pack=4)
 
 
 @triton.jit

@@ -29,7 +29,6 @@ class Variant(NamedTuple):
     divisors: tuple[tuple[str, int], ...] = ()
     warps: int = 4
     stages: int = 1
-    registers: int | None = None
 
     def compile(self, capability: int) -> Any:
         names, types = self.function.arg_names, dict(self.types)
@@ -39,7 +38,7 @@ class Variant(NamedTuple):
             dict(self.constants),
             {(names.index(name),): [["tt.divisibility", by]] for name, by in self.divisors},
         )
-        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        options = {"num_warps": self.warps, "num_stages": self.stages}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
@@ -87,7 +86,6 @@ def kernel_work(
     aligned: Collection[str] = (),
     warps: int = 4,
     stages: int = 1,
-    registers: int | None = None,
 ) -> _C.Work:
     """A launch. Accesses are wide if the arguments named in `aligned` all allow it."""
     given = {
@@ -101,6 +99,5 @@ def kernel_work(
         tuple(_divisors({name: given[name] for name in aligned if name in given}).items()),
         warps,
         stages,
-        registers,
     )
     return _C.KernelWork(load(device, variant), (programs, 1, 1), [*map(_word, given.values())])

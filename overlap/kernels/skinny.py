@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 # By whether the FP8 matrix is contiguous along k.
-TILES = {True: Tile(32, 256, 2, 4, 4), False: Tile(128, 128, 4, 4, 2)}
+TILES = {True: Tile(128, 128, 4, 4, 3), False: Tile(128, 64, 4, 4, 4)}
 
 
 @triton.jit
@@ -51,24 +51,33 @@ def skinny(
     """Both operands are rows × k. Each split of k writes its own slab of `out`."""
     split = (tl.program_id(0) // row_tiles.to(tl.int32)).to(tl.int64)
     row = (tl.program_id(0) % row_tiles.to(tl.int32)).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row, vector = row[:, None], tl.arange(0, FEW)[None, :]
-    total = tl.zeros((ROWS, FEW), tl.float32)
+    vector, row = tl.arange(0, FEW)[:, None], row[None, :]
+    # With the few rows on the left the product is too low for wgmma. That is wanted: the older
+    # instruction lets Triton fetch FP8 fragments 16 bytes at a time.
+    total = tl.zeros((FEW, ROWS), tl.float32)
+    if block_scales is not None:
+        block_scales += row * scale_row_stride
+        block = split * k_per_split // BLOCK + tl.arange(0, DEPTH // BLOCK)[:, None]
+        inside = (row < many_rows) & (block * BLOCK < k)
+        code = tl.load(block_scales + block * scale_block_stride, inside, 0)
     for offset in range(0, tl.minimum(k_per_split, k - split * k_per_split), DEPTH):
         start = tl.multiple_of(split * k_per_split + offset, DEPTH)
         depth = start + tl.arange(0, DEPTH)
         across, down = depth[None, :], depth[:, None]
-        at = row * many_pitch + across if MANY_K_MAJOR else across * many_pitch + row
-        tile = widen(tl.load(many + at, (row < many_rows) & (across < k), 0), ENCODING)
-        vectors = tl.load(few + vector * few_pitch + down, (vector < few_rows) & (down < k), 0.0)
+        at = row * many_pitch + down if MANY_K_MAJOR else down * many_pitch + row
+        tile = widen(tl.load(many + at, (row < many_rows) & (down < k), 0), ENCODING)
+        vectors = tl.load(
+            few + vector * few_pitch + across, (vector < few_rows) & (across < k), 0.0
+        )
         if block_scales is not None:
-            block = start // BLOCK + tl.arange(0, DEPTH // BLOCK)[None, :]
-            scale_at = row * scale_row_stride + block * scale_block_stride
-            code = tl.load(block_scales + scale_at, (row < many_rows) & (block * BLOCK < k), 0)
-            blocks = tile.reshape(ROWS, DEPTH // BLOCK, BLOCK).to(tl.float32)
-            tile = (blocks * scale_value(code)[:, :, None]).reshape(ROWS, DEPTH)
+            blocks = tile.reshape(DEPTH // BLOCK, BLOCK, ROWS).to(tl.float32)
+            tile = (blocks * scale_value(code)[:, None, :]).reshape(DEPTH, ROWS)
+            # Triton does not pipeline loads this narrow, so fetch one step ahead.
+            block += DEPTH // BLOCK
+            inside = (row < many_rows) & (block * BLOCK < k)
+            code = tl.load(block_scales + block * scale_block_stride, inside, 0)
         if vectors.dtype == tl.bfloat16:
             tile = tile.to(tl.float32).to(tl.bfloat16)
-        total = tl.dot(tile, vectors, total)
+        total = tl.dot(vectors, tile, total)
     out += split * few_rows * many_rows + row * out_many_stride + vector * out_few_stride
-    inside = (row < many_rows) & (vector < few_rows)
-    tl.store(out, total * scaled_alpha(scale, None, alpha), inside)
+    tl.store(out, total * scaled_alpha(scale, None, alpha), (row < many_rows) & (vector < few_rows))

@@ -65,7 +65,7 @@ def main(path):
         for name, scenario in scenarios_in(protocol, quantised).items():
             if hasattr(scenario, "pytestmark") and world.device.type != "cuda":
                 continue
-            watch(90)
+            watch(90, name)
             overlap.configure(timeout=20)
             failure = None
             try:
