@@ -93,7 +93,7 @@ class Comparison:
             "native async-TP": self._native_async_tp,
         }
         for name in (*BACKENDS, *(() if trial.precision.quantised else peers)):
-            watch(PATIENCE, f"{name} on {shape}")
+            watch(PATIENCE[world.device.type], f"{name} on {shape}")
             try:
                 explained = trial.explain(BACKENDS.get(name, "torch"))
                 work = trial.caller(BACKENDS[name]) if name in BACKENDS else peers[name]()

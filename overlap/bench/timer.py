@@ -10,7 +10,7 @@ from overlap.workers import World, captured, unwatch, watch
 
 Work = Callable[[], object]
 CALLS_PER_ROUND = 8
-PATIENCE = 120  # Seconds.
+PATIENCE = {"cuda": 30, "cpu": 3600}  # Seconds.
 
 
 def _repeated(work: Work) -> Work:
@@ -46,7 +46,7 @@ def measure(
     for turn in range(rounds + 1):
         # The order rotates, since a GPU's clock depends on what it has just done.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            watch(PATIENCE, f"timing {name}, {'replayed' if graph else 'eager'}")
+            watch(PATIENCE[world.device.type], f"timing {name}, {'replayed' if graph else 'eager'}")
             world.barrier()
             contenders[name]()  # Lines the ranks up on the device, and is not timed.
             samples[name].append(_seconds(batches[name], world.device))

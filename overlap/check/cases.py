@@ -92,6 +92,16 @@ def pairwise(axes: Axes) -> list[dict[str, str]]:
     return rows
 
 
+def _with_every_value(rows: list[dict[str, str]]) -> list[dict[str, str]]:
+    seen: set[tuple[str, str]] = set()
+    kept = []
+    for row in rows:
+        if not seen >= set(row.items()):
+            seen.update(row.items())
+            kept.append(row)
+    return kept
+
+
 def axes_of(operation: str, on_gpu: bool, ranks: int) -> Axes:
     groups = ("world", "subgroup", "alone") if ranks > 2 else ("world", "alone")[:ranks]
     return {
@@ -153,6 +163,7 @@ def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case |
     cases += [Case("gemm", "local", **row) for row in _rows("gemm", on_gpu, ranks, exhaustive)]
     cases += _fp8_output_cases()
     for backend, operation in itertools.product(BACKENDS, ("ag", "rs", "ar")):
-        rows = _rows(operation, on_gpu, ranks, exhaustive and backend != "auto")
+        rows = _rows(operation, on_gpu, ranks, exhaustive)
+        rows = _with_every_value(rows) if backend == "auto" else rows  # It runs one of the others.
         cases += [Case(operation, backend, **row) for row in rows]
     return list(dict.fromkeys(cases))

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 # By whether the FP8 matrix is contiguous along k.
-TILES = {True: Tile(128, 128, 4, 4, 3), False: Tile(128, 64, 4, 4, 4)}
+TILES = {True: Tile(64, 256, 4, 3, 2), False: Tile(128, 64, 4, 4, 4)}
 
 
 @triton.jit
