@@ -78,6 +78,9 @@ def to_rank_order(operand: Operand[Tensor], outer: int, size: int) -> Operand[Te
 
 
 def from_rank_order(result: Result, outer: int, size: int) -> Result:
+    if outer == 1:
+        return result
+
     def restore(part: Tensor) -> Tensor:
         return _swap_runs(part, size, outer)
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -51,7 +52,6 @@ class CublasMpBackend(Backend[CublasMp]):
         nccl_id = bytes.fromhex(team.exchange("starting cuBLASMp", proposal)[0])
         self._session = _C.MpSession(device.index or 0, nccl_id, team.rank, team.size)
         self._products: PlanCache[_C.MpProduct] = PlanCache()
-        self._needs: PlanCache[int] = PlanCache()
         self._captured = False
 
     @staticmethod
@@ -70,6 +70,7 @@ class CublasMpBackend(Backend[CublasMp]):
         return None
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def route(problem: Problem, size: int, device: torch.device) -> Route:
         recipe = problem.recipe._replace(
             rebase=False, fast_accum=problem.recipe.fast_accum and _is_recent()
@@ -110,7 +111,7 @@ class CublasMpBackend(Backend[CublasMp]):
         shard_scales = None
         if problem.own_scales and a.scales is not None:
             shard_scales = self._all_gather(a.scales.view(1, 1)).view(size, 1, 1)
-            a = Operand(a.values, self._unit_scale)
+            a = Operand(a.values, torch.ones_like(a.scales))
         direct = route.writes(problem.out_dtype) and shard_scales is None
         dtype = problem.out_dtype if direct else torch.float32
 
@@ -174,13 +175,11 @@ class CublasMpBackend(Backend[CublasMp]):
         b = prepared(weight, route, 1, width, k, k_major or not self._any_layout(route))
         return with_scale_applied(b) if self._applies_scales(route) else b
 
-    @property
-    def _unit_scale(self) -> Tensor:
-        return torch.ones((), dtype=torch.float32, device=self.device)
-
     def _finish(
         self, out: Tensor, dtype: torch.dtype, bias: Tensor | None, scales: Tensor | None = None
     ) -> Tensor:
+        if out.dtype == dtype and bias is None and scales is None:
+            return out
         result = out if out.dtype == dtype else torch.empty_like(out, dtype=dtype)
         if scales is None:
             return result.copy_(out) if bias is None else torch.add(out, bias, out=result)
@@ -217,7 +216,7 @@ class CublasMpBackend(Backend[CublasMp]):
             *(left.dtype, right.dtype, out.dtype, bias is not None, factors is not None),
             *(left.is_contiguous(), right.is_contiguous()),
         )
-        product = self._product(description)
+        product = self._products.get(description, lambda: self._product(description))
         self._captured = self._captured or is_capturing(self.device)
         return lambda: product.run(
             *(right.data_ptr(), left.data_ptr(), out.data_ptr(), _address(factors), pointers),
@@ -229,8 +228,8 @@ class CublasMpBackend(Backend[CublasMp]):
         try:
             # Layouts and bias may differ between ranks, so growth must not depend on them.
             shape = description._replace(a_k_major=True, b_k_major=True, bias=False)
-            self._reserve(self._needs.get(shape, lambda: self._largest_need(shape)))
-            return self._products.get(description, lambda: self._describe(description))
+            self._reserve(self._largest_need(shape))
+            return self._describe(description)
         except UnsupportedError as error:
             raise UnsupportedError(
                 f"cuBLASMp cannot run {description.operation.title} with the algorithm "

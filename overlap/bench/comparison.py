@@ -1,7 +1,7 @@
 """Times every backend and peer on one shape, after checking what each returns."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ BACKENDS: dict[str, str | Options] = {
 }
 FLOORS = ("gemm", "collective")
 BARE = "bare cublasmp"
+PEERS = ("plain", BARE, "async-TP", "native async-TP")
 NATIVE_ASYNC_TP = "TORCH_SYMM_MEM_ENABLE_NATIVE_ASYNC_TP"
 
 
@@ -80,21 +81,19 @@ class Comparison:
         self._trial = trial_for(shape, precision, None, world, quantise_a=False)
         self._team = team_of(None)
 
-    def run(self, rounds: int) -> list[dict[str, Any]]:
+    def run(self, rounds: int, left_out: Collection[str] = ()) -> list[dict[str, Any]]:
         """A record for eager calls, and on a GPU another for graph replay."""
         shape, trial, world = self._shape, self._trial, self._world
         contenders = {"gemm": gemm_alone(shape, self._precision, world.device)}
         contenders["collective"] = self._collective_alone()
         skipped, emulated, sent = {}, [], {}
-        peers: dict[str, Callable[[], Work]] = {
-            "plain": self._plain,
-            BARE: self._bare_cublasmp,
-            "async-TP": self._async_tp,
-            "native async-TP": self._native_async_tp,
-        }
+        makers = (self._plain, self._bare_cublasmp, self._async_tp, self._native_async_tp)
+        peers: dict[str, Callable[[], Work]] = dict(zip(PEERS, makers, strict=True))
         for name in (*BACKENDS, *(() if trial.precision.quantised else peers)):
             watch(PATIENCE[world.device.type], f"{name} on {shape}")
             try:
+                if name in left_out:
+                    raise Unavailable("--skip named it")
                 explained = trial.explain(BACKENDS.get(name, "torch"))
                 work = trial.caller(BACKENDS[name]) if name in BACKENDS else peers[name]()
                 trial.verify(work(), explained.kernel)

@@ -9,7 +9,7 @@ import torch
 
 import overlap
 from overlap.bench import kernels, slow_link, tables
-from overlap.bench.comparison import Comparison
+from overlap.bench.comparison import BACKENDS, PEERS, Comparison
 from overlap.bench.shapes import MODELS, WIDENED, Shape
 from overlap.check.precisions import PRECISIONS
 from overlap.cli.common import Report, positive, progress, rig_of
@@ -44,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: bf16; any of {', '.join(PRECISIONS)}",
     )
     parser.add_argument("--rounds", type=positive(int), default=7, help="default: 7")
+    parser.add_argument(
+        "--skip",
+        nargs="+",
+        choices=[name for name in (*BACKENDS, *PEERS) if name != "torch"],
+        default=[],
+        metavar="NAME",
+        help="leave out these columns",
+    )
     rigs = parser.add_mutually_exclusive_group()
     rigs.add_argument(
         "--slow-link",
@@ -74,6 +82,8 @@ def _shapes(arguments: argparse.Namespace, ranks: int, default: list[Shape]) -> 
     shapes = shapes + [
         shape._replace(operation="ar") for shape in shapes if shape.operation == "rs"
     ]
+    if not all(shape.m for shape in shapes):
+        raise overlap.OverlapError(f"--tokens {arguments.tokens} is too few for {ranks} ranks")
     return [shape for shape in shapes if shape.operation in arguments.op]
 
 
@@ -87,7 +97,7 @@ def _compare(arguments: argparse.Namespace) -> Report:
         records = [
             record
             for precision, shape in progress(runs, len(runs), "Timing", world.rank == 0)
-            for record in Comparison(world, shape, precision).run(arguments.rounds)
+            for record in Comparison(world, shape, precision).run(arguments.rounds, arguments.skip)
         ]
         if world.rank == 0:
             tables.print_comparison(records, rig)
