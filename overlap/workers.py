@@ -50,8 +50,6 @@ def _control_group() -> Any:
 def local_device(kind: str | None) -> torch.device:
     if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise overlap.UnsupportedError("--device cuda was asked for, but torch sees no GPU")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device

@@ -62,11 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rigs.add_argument("--kernels", action="store_true", help="time casts and local GEMMs instead")
 
 
-def needs_workers(arguments: argparse.Namespace) -> bool:
+def compares(arguments: argparse.Namespace) -> bool:
     return arguments.slow_link is None and not arguments.kernels
 
 
-def _shapes(arguments: argparse.Namespace, ranks: int, default: list[Shape]) -> list[Shape]:
+def shapes_for(arguments: argparse.Namespace, ranks: int, default: list[Shape]) -> list[Shape]:
+    if (arguments.tokens or ranks) < ranks:
+        raise overlap.OverlapError(f"--tokens {arguments.tokens} is too few for {ranks} ranks")
     shapes = [
         shape._replace(label=f"{name} {shape.label}")
         for name in arguments.preset or []
@@ -82,8 +84,6 @@ def _shapes(arguments: argparse.Namespace, ranks: int, default: list[Shape]) -> 
     shapes = shapes + [
         shape._replace(operation="ar") for shape in shapes if shape.operation == "rs"
     ]
-    if not all(shape.m for shape in shapes):
-        raise overlap.OverlapError(f"--tokens {arguments.tokens} is too few for {ranks} ranks")
     return [shape for shape in shapes if shape.operation in arguments.op]
 
 
@@ -93,7 +93,7 @@ def _compare(arguments: argparse.Namespace) -> Report:
         rig = rig_of(world)
         if not arguments.shape and not arguments.preset:
             arguments.preset = ["llama3-8b" if world.device.type == "cuda" else "tiny"]
-        runs = list(itertools.product(arguments.scaling, _shapes(arguments, world.size, [])))
+        runs = list(itertools.product(arguments.scaling, shapes_for(arguments, world.size, [])))
         records = [
             record
             for precision, shape in progress(runs, len(runs), "Timing", world.rank == 0)
@@ -111,7 +111,7 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
     runs = [
         (shape, precision, form)
         for form in arguments.slow_link or ("widened", "scaled")
-        for shape in _shapes(arguments, slow_link.RANKS, WIDENED if form == "widened" else real)
+        for shape in shapes_for(arguments, slow_link.RANKS, WIDENED if form == "widened" else real)
         for precision in arguments.scaling
     ]
     records = [
@@ -139,7 +139,7 @@ def _kernels(arguments: argparse.Namespace, device: torch.device) -> Report:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    if needs_workers(arguments):
+    if compares(arguments):
         report = _compare(arguments)
     elif (device := local_device(arguments.device)).type != "cuda":
         raise overlap.UnsupportedError("--slow-link and --kernels need a GPU")

@@ -39,10 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def needs_workers(arguments: argparse.Namespace) -> bool:
-    return True
-
-
 def _summarise(outcomes: list[Outcome], title: str) -> None:
     skips = Counter(outcome.detail for outcome in outcomes if outcome.status == "skipped")
     for reason, count in skips.items():

@@ -20,10 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none of its own."""
 
 
-def needs_workers(arguments: argparse.Namespace) -> bool:
-    return True
-
-
 def versions() -> dict[str, str]:
     triton = next(iter(importlib.metadata.distributions(name="triton")), None)
     return {

@@ -6,9 +6,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -16,6 +17,7 @@ import overlap
 from overlap.cli import bench, check, info
 from overlap.cli.common import Report, positive
 
+Value = TypeVar("Value")
 COMMANDS = {"info": info, "check": check, "bench": bench}
 # Set for workers that this command starts: where rank 0 leaves its report.
 _REPORT_FILE = "OVERLAP_WORKER_REPORT"
@@ -59,12 +61,11 @@ def _default_ranks(arguments: argparse.Namespace) -> int:
     return torch.cuda.device_count() if on_gpu else 2
 
 
-def _run_here(module: Any, arguments: argparse.Namespace) -> Report:
+def _or_exit(arguments: argparse.Namespace, work: Callable[[], Value]) -> Value:
     try:
-        report: Report = module.run(arguments)
+        return work()
     except overlap.OverlapError as error:
         sys.exit(f"overlap {arguments.command}: {error}")
-    return report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,10 +75,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     module = COMMANDS[arguments.command]
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         root.error(f"--json {arguments.json}: name a file in a folder that exists")
-    if "RANK" not in os.environ and module.needs_workers(arguments):
-        reports = [_launch(ranks, argv) for ranks in arguments.nproc or [_default_ranks(arguments)]]
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        root.error("--device cuda: torch sees no GPU")
+    if "RANK" not in os.environ and (arguments.command != "bench" or bench.compares(arguments)):
+        counts = arguments.nproc or [_default_ranks(arguments)]
+        for ranks in counts if arguments.command == "bench" else ():
+            # Here a mistake is one line. In a worker it would be buried in torchrun's report.
+            _or_exit(arguments, partial(bench.shapes_for, arguments, ranks, []))
+        reports = [_launch(ranks, argv) for ranks in counts]
     else:
-        reports = [_run_here(module, arguments)]
+        reports = [_or_exit(arguments, partial(module.run, arguments))]
         if os.environ.get("RANK", "0") != "0":
             return 0
         if path := os.environ.get(_REPORT_FILE):

@@ -1,0 +1,94 @@
+"""The commands, as a user starts them. They run on the CPU even where there is a GPU."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from overlap.check.precisions import PRECISIONS
+from overlap.cli.main import main
+from tests.distributed.ranks import ROOT, run, torchrun
+
+
+def command(tmp_path, *arguments):
+    path = tmp_path / "report.json"
+    done = run(1, "-m", "overlap", *arguments, "--device=cpu", f"--json={path}")
+    return done, json.loads(path.read_text())["runs"]
+
+
+def test_info_under_torchrun(tmp_path):
+    path = tmp_path / "info.json"
+    done = torchrun(2, "-m", "--", "overlap", "info", "--device=cpu", f"--json={path}")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("cublasmp  no: it runs on CUDA tensors") == 1
+    (report,) = json.loads(path.read_text())["runs"]
+    assert report["backends"]["ring"] == "available"
+    assert list(report["topology"]) == ["rig", "rank 0", "rank 1"]
+
+
+def test_check_selects_by_name_and_fails_on_a_required_skip(tmp_path):
+    done, (report,) = command(tmp_path, "check", "-k", "rs-*-fp32-*ragged", "--require=cublasmp")
+    assert done.returncode == 1
+    assert "FAILED rs-cublasmp-fp32" in done.stdout
+    statuses = {(case["name"].split("-")[1], case["status"]) for case in report["cases"]}
+    assert statuses - {("auto", "passed")} == {
+        ("ring", "passed"),
+        ("torch", "passed"),
+        ("cublasmp", "failed"),
+    }
+    assert all(re.match("rs-.*-fp32-.*ragged", case["name"]) for case in report["cases"])
+
+
+def test_bench_times_every_precision_for_each_rank_count(tmp_path):
+    options = ["--shape=48x32x64", "--rounds=1", "--op", "ag", "rs", "ar", "--scaling", *PRECISIONS]
+    done, reports = command(tmp_path, "bench", "--nproc", "1", "2", *options)
+    assert done.returncode == 0, done.stdout
+    assert [report["ranks"] for report in reports] == [1, 2]
+    records = {(r["operation"], r["precision"]): r for r in reports[1]["records"]}
+    assert len(records) == 3 * len(PRECISIONS)
+    for record in records.values():
+        assert {"gemm", "collective", "ring", "torch"} <= set(record["microseconds"])
+        assert "cublasmp" in record["skipped"]
+    sent = {name: records["ag", name]["bytes_sent"]["ring"] for name in ("bf16", "fp8", "mxfp8")}
+    assert sent == {"bf16": 24 * 128, "fp8": 24 * 64, "mxfp8": 24 * 66}
+    assert (records["rs", "bf16"]["emulated"], records["rs", "mxfp8"]["emulated"]) == (
+        [],
+        ["torch", "ring"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--shape", "4x4"], "4x4 is not MxNxK"),
+        (["bench", "--nproc", "0"], "0 is not a positive number"),
+        (["bench", "--nproc", "3", "--shape", "8x8x8"], "M must be a multiple of 3 ranks"),
+        (["bench", "--nproc", "4", "--tokens", "2"], "--tokens 2 is too few for 4 ranks"),
+        (["bench", "--slow-link"], "need a GPU"),
+        (["check", "--json", "/no/such/folder/report.json"], "a folder that exists"),
+    ],
+)
+def test_bad_options_are_named_before_any_worker_starts(arguments, message, capsys, monkeypatch):
+    monkeypatch.delattr(subprocess, "run")
+    with pytest.raises(SystemExit) as stop:
+        main([*arguments, "--device=cpu"])
+    assert message in capsys.readouterr().err + str(stop.value)
+
+
+def test_the_readme_example_runs(tmp_path):
+    example = tmp_path / "example.py"
+    example.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    done = torchrun(2, example, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("torch.Size([128, 512])") == 2
+
+
+@pytest.mark.full
+def test_launch_run_prints_the_comparison():
+    if not sys.prefix.startswith(str(ROOT)):
+        pytest.skip("launch/run would install a second environment; use launch/test")
+    done = subprocess.run([ROOT / "launch/run", "--rounds=1"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"^ (AG|RS) .* eager .*×", done.stdout, re.M)) == 4
