@@ -118,13 +118,13 @@ def _products(m: int, n: int, k: int) -> Iterator[Contest]:
 
 def _vectors(m: int, n: int, k: int) -> Iterator[Contest]:
     x, weight = _random(m, k), _random(n, k)
-    for label, matrix, scaling, target in (
-        ("FP8", weight.t(), "fp8", 1.7),
-        ("FP8 stored k × n", weight.t().contiguous(), "fp8", 1.7),
-        ("MXFP8", weight.t(), "mxfp8", None),
+    for label, matrix, scaling in (
+        ("FP8", weight.t(), "fp8"),
+        ("FP8 stored k × n", weight.t().contiguous(), "fp8"),
+        ("MXFP8", weight.t(), "mxfp8"),
     ):
         b = overlap.quantize(matrix, scaling, dim=-2 if matrix.stride(0) == 1 else -1)
-        baseline = Baseline("BF16 cuBLAS", partial(torch.mm, x, matrix), target)
+        baseline = Baseline("BF16 cuBLAS", partial(torch.mm, x, matrix), 1.7)
         yield Contest(f"few BF16 rows × {label}", (m, n, k), _checked_gemm(x, b), [baseline])
 
 
