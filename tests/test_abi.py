@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-HEADERS = ("cuda.h", "cublasLt.h", "nccl.h", "cublasmp.h", "crt/host_defines.h")
+HEADERS = ("cuda.h", "cublasLt.h", "nccl.h", "cublasmp.h", "crt/host_defines.h", "nv/target")
 
 
 def compile_check(*flags):
