@@ -1,12 +1,15 @@
 """Hide tensor-parallel communication behind GEMMs."""
 
+from importlib import import_module
+from typing import Any
+
+from overlap import nn
 from overlap.backends.choice import Explanation
 from overlap.control import close, configure, explain, reserve, synchronize
 from overlap.errors import LibraryError, OverlapError, PeerError, UnsupportedError, WorkspaceError
-from overlap.local_gemm import gemm
-from overlap.ops import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
+from overlap.ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter
 from overlap.options import FP8, MXFP8, CublasMp, Ring
-from overlap.quant.cast import quantize
+from overlap.quant.quantize import quantize
 from overlap.quant.tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -30,7 +33,17 @@ __all__ = [
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",
+    "nn",
     "quantize",
     "reserve",
     "synchronize",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These are slow to import, or need an optional package."""
+    if name == "parallelize":
+        return import_module("overlap.huggingface.parallelize").parallelize
+    if name in ("dtensor", "megatron"):
+        return import_module(f"overlap.{name}")
+    raise AttributeError(f"module 'overlap' has no attribute {name!r}")

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from overlap.comm.operation import Operation
-from overlap.errors import UnsupportedError
 from overlap.formats import E4M3, E5M2, PLAIN_TYPES, Format
 from overlap.matmul.operand import Input, format_of
 from overlap.matmul.route import Recipe
 from overlap.options import MXFP8, Scaling, scaling_options
 from overlap.problem import Problem
 from overlap.quant.tensor import QuantizedTensor
+from overlap.request import Operands
 
 _PLAIN_NAMES = "bfloat16, float16 or float32"
 
@@ -32,24 +32,40 @@ class Product(NamedTuple):
     widths: tuple[int, ...]
 
 
-def check_tensor(name: str, value: object, device: torch.device | None = None) -> Input:
-    """A bare FP8 tensor counts as quantised with a scale of one."""
-    if not isinstance(value, Tensor | QuantizedTensor):
+def _check_kind(name: str, value: object) -> Input:
+    if isinstance(value, QuantizedTensor):
+        return value
+    if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}: pass a tensor")
+    if value.is_sparse or hasattr(value, "device_mesh"):
+        raise TypeError(
+            f"{name} is a {'sparse tensor' if value.is_sparse else 'DTensor'}: pass a dense, local "
+            "tensor, such as a DTensor's to_local()"
+        )
+    return value
+
+
+def check_kinds(operands: Operands) -> None:
+    """What has to hold before autograd or an operator is given the operands."""
+    named = [("a", operands.a), *[("b", weight) for weight in operands.weights]]
+    addends = [("c", operands.c), *[("bias", bias) for bias in operands.biases]]
+    for name, value in named + [(name, value) for name, value in addends if value is not None]:
+        checked = _check_kind(name, value)
+        wanted = isinstance(checked, Tensor) and checked.requires_grad and torch.is_grad_enabled()
+        if wanted and checked.dtype in (E4M3, E5M2):
+            raise TypeError(
+                f"{name} is {checked.dtype} and requires a gradient, which only plain operands "
+                "get: detach it, or pass the original with scaling="
+            )
+
+
+def check_tensor(name: str, given: object, device: torch.device | None = None) -> Input:
+    """A bare FP8 tensor counts as quantised with a scale of one."""
+    value = _check_kind(name, given)
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device} but a is on {device}: move one of them")
     if isinstance(value, QuantizedTensor):
         return value
-    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ or value.is_sparse:
-        raise TypeError(
-            f"{name} is a {'sparse tensor' if value.is_sparse else type(value).__name__}: pass a "
-            "dense, local tensor, such as a DTensor's to_local()"
-        )
-    if value.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{name} requires a gradient, which these operations do not compute: detach it, or "
-            "call under torch.no_grad()"
-        )
     if value.dtype in (E4M3, E5M2):
         return QuantizedTensor(value, 1.0)
     if value.dtype not in PLAIN_TYPES:
@@ -74,9 +90,13 @@ def _check_formats(a: Format, b: Format) -> None:
         )
 
 
-def _source_dtype(a: Input, b: Input) -> torch.dtype:
-    plain = next((each for each in (a, b) if isinstance(each, Tensor)), a)
-    return plain.dtype if isinstance(plain, Tensor) else plain.source_dtype
+def source_dtype(*operands: Input) -> torch.dtype:
+    """That of the first plain operand, or else the one that the first was quantised from."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and operand.dtype in PLAIN_TYPES:
+            return operand.dtype
+    first = operands[0]
+    return first.source_dtype if isinstance(first, QuantizedTensor) else torch.bfloat16
 
 
 def check_product(a: object, weights: Sequence[object], scaling: object) -> Product:
@@ -116,7 +136,7 @@ def check_product(a: object, weights: Sequence[object], scaling: object) -> Prod
     rebase = isinstance(options, MXFP8) and options.rebase
     recipe = Recipe(a_format, b_format, tf32, fast_accum, rebase)
     widths = tuple([right.shape[1] if len(right.shape) == 2 else 1 for right in rights])
-    source = _source_dtype(left, rights[0])
+    source = source_dtype(left, rights[0])
     return Product(left, rights, options, recipe, source, device, shape[-1], widths)
 
 
@@ -134,14 +154,17 @@ def check_bias(bias: object, width: int, device: torch.device) -> Tensor | None:
     return checked
 
 
-def check_biases(bias: object, product: Product, listed: bool) -> list[Tensor | None]:
-    biases = [bias] if not listed else [None] * len(product.widths) if bias is None else bias
-    if not isinstance(biases, list | tuple) or len(biases) != len(product.widths):
+def listed_operands(a: object, b: object, bias: Any) -> Operands:
+    """Of an all-gather, whose `b` and `bias` may be lists."""
+    if not isinstance(b, (list, tuple)):
+        return Operands(a, [b], [bias])
+    biases = [None] * len(b) if bias is None else bias
+    if not isinstance(biases, (list, tuple)) or len(biases) != len(b):
         raise ValueError(
-            f"b is a list of {len(product.widths)} weights: bias must be None, or a list with a "
-            "vector or None for each"
+            f"b is a list of {len(b)} weights: bias must be None, or a list with a vector or None "
+            "for each"
         )
-    return [check_bias(*pair, product.device) for pair in zip(biases, product.widths, strict=True)]
+    return Operands(a, b, biases)
 
 
 def check_out_dtype(out_dtype: object, product: Product, fp8: bool = False) -> torch.dtype:

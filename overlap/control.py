@@ -7,20 +7,17 @@ from datetime import timedelta
 import torch
 from torch.distributed import ProcessGroup
 
-from overlap.arguments import check_collective, check_product
+from overlap.arguments import check_product, listed_operands
+from overlap.autograd.dispatch import autocast
 from overlap.backends.choice import Explanation, explanation
-from overlap.comm.operation import Operation
+from overlap.collective import Collective
 from overlap.comm.team import team_of
 from overlap.hardware import hardware_of
 from overlap.matmul.operand import Input
 from overlap.matmul.route import choose_route
-from overlap.ops import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter, weight_list
-from overlap.options import Options, Scaling, backend_options
-
-COLLECTIVES = {
-    each.title: each
-    for each in (Operation.ALL_GATHER, Operation.REDUCE_SCATTER, Operation.ALL_REDUCE)
-}
+from overlap.ops import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
+from overlap.options import Options, Scaling
+from overlap.request import ALL_GATHER, COLLECTIVES, LOCAL, Operands, Request
 
 
 def explain(
@@ -41,17 +38,18 @@ def explain(
     Every rank of the group must call it, since it may have to ask where the others are.
     """
     name = getattr(operation, "__name__", operation)
-    if name == "gemm":
-        product = check_product(a, [b], scaling)
+    if not isinstance(name, str) or name not in (*COLLECTIVES, LOCAL):
+        raise ValueError(f"unknown operation {name!r}: choose from {', '.join(COLLECTIVES)}, gemm")
+    request = Request(name, group, backend, scaling, out_dtype, dim)
+    given = listed_operands(a, b, bias) if name == ALL_GATHER else Operands(a, [b], [bias])
+    operands = autocast(request, given)
+    if name == LOCAL:
+        product = check_product(operands.a, operands.weights, scaling)
         rows, hardware = math.prod(product.a.shape[:-1]), hardware_of(product.device)
         route = choose_route(product.recipe, hardware, rows, product.k, product.widths)
         return Explanation("local", str(route), route.is_emulated_on(product.device), {})
-    if not isinstance(name, str) or name not in COLLECTIVES:
-        raise ValueError(f"unknown operation {name!r}: choose from {', '.join(COLLECTIVES)}, gemm")
-    named, team = backend_options(backend), team_of(group)
-    product = check_product(a, weight_list(COLLECTIVES[name], b), scaling)
-    problem, _ = check_collective(COLLECTIVES[name], product, team.size, out_dtype, dim)
-    return explanation(team, product.device, problem, named)
+    call = Collective(request, operands)
+    return explanation(call.team, call.product.device, call.problem, call.named)
 
 
 def reserve(

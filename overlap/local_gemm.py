@@ -1,7 +1,6 @@
-"""The product on one device."""
+"""Checks and runs one product on one device, with no regard to autograd."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,83 +9,77 @@ from overlap.arguments import check_bias, check_out_dtype, check_product, check_
 from overlap.formats import PLAIN_TYPES
 from overlap.matmul import local
 from overlap.matmul.operand import Input, canonical
-from overlap.options import Scaling
 from overlap.plan.matrix import ALIGNMENT, dense
-from overlap.quant.cast import checked_scale
-from overlap.quant.tensor import Copy, QuantizedTensor
+from overlap.quant.quantize import checked_scale
+from overlap.request import Operands, Request
 
 
-def gemm(
-    a: Input,
-    b: Input,
-    c: Input | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    scaling: str | Scaling | None = None,
-    *,
-    out: Tensor | None = None,
-    out_scale: Tensor | float | None = None,
-) -> Any:
-    """`alpha * a @ b + beta * c + bias`, summed in FP32.
+class Gemm:
+    """Making one checks the arguments."""
 
-    An FP8 `out_dtype` gives a QuantizedTensor with `.amax`. Its decoding scale is `out_scale`, or
-    else comes from that amax.
-    """
-    product = check_product(a, [b], scaling)
-    device, (width,) = product.device, product.widths
-    shape = (*product.a.shape[:-1], *product.weights[0].shape[1:])
-    rows = math.prod(product.a.shape[:-1])
-    for name, number in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(number, int | float):
-            raise TypeError(f"{name} is a {type(number).__name__}: pass a Python number")
-    bias = check_bias(bias, width, device)
-    addend = None if c is None else _checked_c(c, shape, device).view(rows, width)
-    if addend is None or beta == 0:
+    def __init__(self, request: Request, operands: Operands, out: Tensor | None = None) -> None:
+        self.product = product = check_product(operands.a, operands.weights, request.scaling)
+        device, self.shape = product.device, _result_shape(operands)
+        for name, number in (("alpha", request.alpha), ("beta", request.beta)):
+            if not isinstance(number, int | float):
+                raise TypeError(f"{name} is a {type(number).__name__}: pass a Python number")
+        self._alpha, self._beta, self._out = float(request.alpha), float(request.beta), out
+        self._bias = check_bias(operands.biases[0], product.widths[0], device)
+        self._c = None if operands.c is None else _checked_c(operands.c, self.shape, device)
+        wanted = request.out_dtype if out is None else check_out(out, request.out_dtype, operands)
+        self.dtype = check_out_dtype(wanted, product, fp8=True)
+        self._scale = None
+        if operands.out_scale is not None:
+            if self.dtype in PLAIN_TYPES:
+                raise ValueError(
+                    f"out_scale is for FP8 output, but the result is {self.dtype}: set out_dtype"
+                )
+            self._scale = checked_scale(operands.out_scale, "out_scale", device)
+
+    def run(self) -> list[Tensor]:
+        """The result. FP8 output is followed by its scale and amax."""
+        product, shape, dtype, out = self.product, self.shape, self.dtype, self._out
+        rows, (width,), bias = math.prod(product.a.shape[:-1]), product.widths, self._bias
         addend, beta = None, 0.0
-    if out is not None:
-        out_dtype = _check_out(out, shape, out_dtype, device)
-    dtype = check_out_dtype(out_dtype, product, fp8=True)
-    if out_scale is not None and dtype in PLAIN_TYPES:
-        raise ValueError(f"out_scale is for FP8 output, but the result is {dtype}: set out_dtype")
-    scale = None if out_scale is None else checked_scale(out_scale, "out_scale", device)
+        if self._c is not None and self._beta != 0:
+            plain = self._c if isinstance(self._c, Tensor) else self._c.dequantize(torch.float32)
+            addend, beta = dense(plain.expand(shape)).view(rows, width), self._beta
 
-    left = canonical(product.a, False, product.scaling)
-    right = canonical(product.weights[0], True, product.scaling)
-    if out is not None and _can_write(out, addend, *left, *right, bias):
-        target, copy_to = out.view(rows, width), None
-    else:
-        target, copy_to = torch.empty((rows, width), dtype=dtype, device=device), out
-    if bias is not None:
-        bias = local.addend(bias, dtype if dtype in PLAIN_TYPES else bias.dtype)
-    arguments = (product.recipe, target, left, right, bias, addend, float(alpha), float(beta))
-    if dtype in PLAIN_TYPES:
-        local.multiply(*arguments)
-        return _delivered(target, shape, out, copy_to)
-    scale, amax = local.multiply_to_fp8(*arguments, scale)
-    data = _delivered(target, shape, out, copy_to)
-    return QuantizedTensor.of([Copy(-1, data, scale)], product.source_dtype, amax)
+        left = canonical(product.a, False, product.scaling)
+        right = canonical(product.weights[0], True, product.scaling)
+        if out is not None and _can_write(out, addend, *left, *right, bias):
+            target, copy_to = out.view(rows, width), None
+        else:
+            target, copy_to = torch.empty((rows, width), dtype=dtype, device=product.device), out
+        if bias is not None:
+            bias = local.addend(bias, dtype if dtype in PLAIN_TYPES else bias.dtype)
+        arguments = (product.recipe, target, left, right, bias, addend, self._alpha, beta)
+        if dtype in PLAIN_TYPES:
+            local.multiply(*arguments)
+            return [_delivered(target, shape, out, copy_to)]
+        scale, amax = local.multiply_to_fp8(*arguments, self._scale)
+        return [_delivered(target, shape, out, copy_to), scale, amax]
 
 
-def _checked_c(c: object, shape: tuple[int, ...], device: torch.device) -> Tensor:
+def _result_shape(operands: Operands) -> tuple[int, ...]:
+    return (*operands.a.shape[:-1], *operands.weights[0].shape[1:])
+
+
+def _checked_c(c: object, shape: tuple[int, ...], device: torch.device) -> Input:
     checked = check_tensor("c", c, device)
     sizes = zip(reversed(checked.shape), reversed(shape), strict=False)
     if len(checked.shape) > len(shape) or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
             f"c has shape {tuple(checked.shape)}: it must broadcast to the result's, {shape}"
         )
-    plain = checked if isinstance(checked, Tensor) else checked.dequantize(torch.float32)
-    return dense(plain.expand(shape))
+    return checked
 
 
-def _check_out(
-    out: object, shape: tuple[int, ...], out_dtype: object, device: torch.device
-) -> torch.dtype:
+def check_out(out: object, out_dtype: object, operands: Operands) -> torch.dtype:
     if not isinstance(out, Tensor):
         raise TypeError(f"out is a {type(out).__name__}: pass a tensor")
-    check_tensor("out", out, device)
-    if out.shape != shape:
+    check_tensor("out", out, operands.a.device)
+    if out.shape != (shape := _result_shape(operands)):
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has {shape}")
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype} but out_dtype is {out_dtype}: drop out_dtype")

@@ -1,4 +1,4 @@
-"""The collective products."""
+"""The public products."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,21 +7,27 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from overlap.arguments import check_biases, check_collective, check_product
-from overlap.backends.base import Call
-from overlap.backends.choice import backend_for, choose
-from overlap.comm.operation import Operation
-from overlap.comm.team import team_of
-from overlap.matmul.local import addend
-from overlap.matmul.operand import Input, canonical, made_dense, public
-from overlap.options import Options, Scaling, backend_options
+from overlap.arguments import listed_operands, source_dtype
+from overlap.autograd.dispatch import dispatch
+from overlap.matmul.operand import Input
+from overlap.options import Options, Scaling
+from overlap.quant.tensor import Copy, QuantizedTensor
+from overlap.request import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    LOCAL,
+    REDUCE_SCATTER,
+    REPLICATED,
+    Operands,
+    Request,
+)
 
 
 def all_gather_gemm(
     a: Input,
     b: Input | Sequence[Input],
     *,
-    group: ProcessGroup | None = None,
+    group: ProcessGroup | str | None = None,
     backend: str | Options = "auto",
     scaling: str | Scaling | None = None,
     bias: Tensor | Sequence[Tensor | None] | None = None,
@@ -34,19 +40,23 @@ def all_gather_gemm(
     A list of weights shares one gather and gives a list of results. With `return_gathered`, returns
     the pair of the result and the gathered `a`.
     """
-    listed = isinstance(b, list | tuple)
-    outputs, gathered = _run(
-        Operation.ALL_GATHER, a, b, group, backend, scaling, bias, out_dtype, dim, return_gathered
-    )
-    result = outputs if listed else outputs[0]
-    return (result, gathered) if return_gathered else result
+    operands = listed_operands(a, b, bias)
+    request = Request(ALL_GATHER, group, backend, scaling, out_dtype, dim, bool(return_gathered))
+    tensors, count = dispatch(request, operands), len(operands.weights)
+    result = tensors[:count] if isinstance(b, (list, tuple)) else tensors[0]
+    if not return_gathered:
+        return result
+    if len(tensors) == count + 1:
+        return result, tensors[count]
+    gathered = Copy(-1, tensors[count], tensors[count + 1])
+    return result, QuantizedTensor.of([gathered], source_dtype(a))
 
 
 def gemm_reduce_scatter(
     a: Input,
     b: Input,
     *,
-    group: ProcessGroup | None = None,
+    group: ProcessGroup | str | None = None,
     backend: str | Options = "auto",
     scaling: str | Scaling | None = None,
     bias: Tensor | None = None,
@@ -54,14 +64,15 @@ def gemm_reduce_scatter(
     dim: int = 0,
 ) -> Tensor:
     """This rank's share, along `dim`, of `sum(every rank's a @ b) + bias`."""
-    return _run(Operation.REDUCE_SCATTER, a, b, group, backend, scaling, bias, out_dtype, dim)[0][0]
+    request = Request(REDUCE_SCATTER, group, backend, scaling, out_dtype, dim)
+    return dispatch(request, Operands(a, [b], [bias]))[0]
 
 
 def gemm_all_reduce(
     a: Input,
     b: Input,
     *,
-    group: ProcessGroup | None = None,
+    group: ProcessGroup | str | None = None,
     backend: str | Options = "auto",
     scaling: str | Scaling | None = None,
     bias: Tensor | None = None,
@@ -69,43 +80,44 @@ def gemm_all_reduce(
     dim: int = 0,
 ) -> Tensor:
     """`sum(every rank's a @ b) + bias`. The result does not depend on `dim`."""
-    return _run(Operation.ALL_REDUCE, a, b, group, backend, scaling, bias, out_dtype, dim)[0][0]
+    request = Request(ALL_REDUCE, group, backend, scaling, out_dtype, dim)
+    return dispatch(request, Operands(a, [b], [bias]))[0]
 
 
-def weight_list(operation: Operation, b: object) -> Sequence[object]:
-    return b if operation is Operation.ALL_GATHER and isinstance(b, list | tuple) else [b]
+def replicated_gemm(
+    a: Tensor,
+    b: Input,
+    *,
+    group: ProcessGroup | str | None = None,
+    backend: str | Options = "auto",
+    scaling: str | Scaling | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`a @ b + bias` for an `a` that is equal on all ranks. Its gradient is a `gemm_all_reduce`."""
+    return dispatch(Request(REPLICATED, group, backend, scaling), Operands(a, [b], [bias]))[0]
 
 
-def _run(
-    operation: Operation,
-    a: object,
-    b: object,
-    group: ProcessGroup | None,
-    backend: object,
-    scaling: object,
-    bias: object,
-    out_dtype: object,
-    dim: object,
-    return_gathered: bool = False,
-) -> tuple[list[Tensor], Input | None]:
-    named, weights = backend_options(backend), weight_list(operation, b)
-    product = check_product(a, weights, scaling)
-    biases = check_biases(bias, product, listed=weights is b)
-    team = team_of(group)
-    problem, leading = check_collective(operation, product, team.size, out_dtype, dim)
-    team.raise_fault()
+def gemm(
+    a: Input,
+    b: Input,
+    c: Input | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scaling: str | Scaling | None = None,
+    *,
+    out: Tensor | None = None,
+    out_scale: Tensor | float | None = None,
+) -> Any:
+    """`alpha * a @ b + beta * c + bias`, summed in FP32.
 
-    options = choose(team, product.device, problem, named).options
-    runner = backend_for(team, product.device, options)
-    if operation is Operation.ALL_GATHER:
-        left = made_dense(canonical(product.a, False, product.scaling, runner.share_amax))
-    else:
-        left = canonical(product.a, False, product.scaling)
-    rights = [canonical(weight, True, product.scaling) for weight in product.weights]
-    biases = [addend(each, problem.out_dtype) for each in biases]
-    outputs, gathered = runner.run(Call(problem, left, rights, biases, return_gathered), options)
-
-    shapes = [(*leading, *weight.shape[1:]) for weight in product.weights]
-    outputs = [o if o.shape == s else o.view(s) for o, s in zip(outputs, shapes, strict=True)]
-    source = product.a.dtype if isinstance(product.a, Tensor) else product.a.source_dtype
-    return outputs, gathered and public(gathered, leading, source)
+    An FP8 `out_dtype` gives a QuantizedTensor with `.amax`. Its decoding scale is `out_scale`, or
+    else comes from that amax.
+    """
+    request = Request(LOCAL, scaling=scaling, out_dtype=out_dtype, alpha=alpha, beta=beta)
+    tensors = dispatch(request, Operands(a, [b], [bias], c, out_scale), out)
+    if len(tensors) == 1:
+        return tensors[0]
+    data, scale, amax = tensors
+    return QuantizedTensor.of([Copy(-1, data, scale)], source_dtype(a, b), amax)

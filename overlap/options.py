@@ -1,11 +1,13 @@
 """Per-call choices."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+import operator
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import torch
 
-from overlap.formats import E4M3, check_fp8
+from overlap.formats import E4M3, E5M2, check_fp8
 
 CUBLASMP_ALGORITHMS = ("default", "split_p2p", "split_multicast", "no_overlap", "fused")
 
@@ -53,7 +55,7 @@ BACKENDS: dict[str, Options] = {options.name: options for options in (Ring(), Cu
 
 def backend_options(backend: object) -> Options | None:
     """The options that a `backend` argument stands for; None for "auto"."""
-    if isinstance(backend, Options):
+    if isinstance(backend, (Ring, CublasMp, Torch)):
         return backend
     if not isinstance(backend, str):
         raise TypeError(
@@ -73,10 +75,15 @@ class FP8:
 
     fast_accum: bool = False
     dtype: torch.dtype = E4M3
+    gradient_dtype: torch.dtype = E5M2
     name: ClassVar[str] = "fp8"
 
     def __post_init__(self) -> None:
         check_fp8(self.dtype)
+        check_fp8(self.gradient_dtype)
+
+    def for_gradients(self) -> Self:
+        return replace(self, fast_accum=False, dtype=self.gradient_dtype)
 
 
 @dataclass(frozen=True)
@@ -99,13 +106,16 @@ class MXFP8:
         if self.rounding not in ("ceil", "floor"):
             raise ValueError(f"unknown rounding {self.rounding!r}: choose from ceil, floor")
 
+    def for_gradients(self) -> Self:
+        return replace(self, fast_accum=False)
+
 
 Scaling = FP8 | MXFP8
 SCALINGS: dict[str, Scaling] = {options.name: options for options in (FP8(), MXFP8())}
 
 
 def scaling_options(scaling: object) -> Scaling:
-    if isinstance(scaling, Scaling):
+    if isinstance(scaling, (FP8, MXFP8)):
         return scaling
     if not isinstance(scaling, str):
         raise TypeError(
@@ -114,3 +124,30 @@ def scaling_options(scaling: object) -> Scaling:
     if scaling not in SCALINGS:
         raise ValueError(f"unknown scaling {scaling!r}: choose from {', '.join(SCALINGS)}")
     return SCALINGS[scaling]
+
+
+def check_choices(backend: object, scaling: object) -> None:
+    backend_options(backend)
+    if scaling is not None:
+        scaling_options(scaling)
+
+
+def to_text(options: Options | Scaling | None) -> str:
+    """The form in which options pass through a torch operator."""
+    if options is None:
+        return ""
+    values = [getattr(options, each.name) for each in fields(options)]
+    # torch.compile may have made an integer symbolic.
+    words = [str(operator.index(value) if type(value) is int else value) for value in values]
+    return " ".join([options.name, *words])
+
+
+@cache
+def from_text(text: str) -> Any:
+    if not text:
+        return None
+    name, *words = text.split()
+    known = {str(value): value for value in (False, True, E4M3, E5M2)}
+    values = [int(word) if word.isdigit() else known.get(word, word) for word in words]
+    kind: Any = type({**BACKENDS, **SCALINGS}[name])
+    return kind(*values)

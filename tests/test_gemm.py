@@ -101,10 +101,11 @@ def test_rebasing_is_opt_in_and_drops_what_is_far_below_the_rows_largest(device)
     assert rebased or device.type == "cuda"
 
 
-def test_autocast_does_not_lower_the_precision(device):
-    a = torch.full((8, 8), 1 + 2**-20, device=device)
+def test_autocast_applies_as_it_does_to_matmul(device):
+    a, b = torch.full((8, 8), 1 + 2**-20, device=device), torch.eye(8, device=device)
     with torch.autocast(device.type, torch.bfloat16):
-        assert torch.equal(gemm(a, torch.eye(8, device=device)), a)
+        torch.testing.assert_close(gemm(a, b), a @ b, rtol=0, atol=0)
+        assert torch.equal(gemm(a, b, out=torch.empty_like(a)), a)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from overlap.backends.base import (
     to_rank_order,
 )
 from overlap.backends.cublasmp_layout import Description, attribute
-from overlap.backends.cublasmp_operands import Units, padded, prepared, trimmed, with_scale_applied
+from overlap.backends.cublasmp_operands import Units, prepared, with_scale_applied
 from overlap.comm.link import refuse_growth_in_graph
 from overlap.comm.operation import Operation
 from overlap.comm.team import Team
@@ -30,7 +30,7 @@ from overlap.libraries import cublasmp_refusal, cublasmp_version
 from overlap.matmul.operand import Operand
 from overlap.matmul.route import Kernel, Route, choose_route
 from overlap.options import CublasMp
-from overlap.plan.matrix import round_up
+from overlap.plan.matrix import padded, round_up, trimmed
 from overlap.plan.program import PlanCache, current_stream, is_capturing
 from overlap.problem import Problem
 
@@ -94,7 +94,7 @@ class CublasMpBackend(Backend[CublasMp]):
         return self._all_gather(amax.view(1, 1)).view(-1)
 
     def _all_gather(self, shard: Tensor) -> Tensor:
-        whole = self.empty(len(shard) * self.team.size, shard.shape[1], shard.dtype)
+        whole = self.empty_whole(shard)
         if shard.nbytes:
             stream = current_stream(self.device)
             self._session.all_gather(whole.data_ptr(), shard.data_ptr(), shard.nbytes, stream)

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from overlap.formats import BLOCK, SCALE_TILE, as_bytes
+from overlap.formats import BLOCK, SCALE_TILE
 from overlap.matmul import local
 from overlap.matmul.operand import Operand, block_scales, tensor_scale
 from overlap.matmul.route import Kernel, Route
-from overlap.plan.matrix import ALIGNMENT, ceil_div, round_up
+from overlap.plan.matrix import ALIGNMENT, ceil_div, padded, round_up
 from overlap.quant.reference import swizzle
 
 
@@ -26,26 +25,6 @@ class Units(NamedTuple):
         if route.kernel is Kernel.BLOCK_SCALED:
             return cls(SCALE_TILE, SCALE_TILE)
         return cls(1, ALIGNMENT if route.on_fp8_cores else ALIGNMENT // 2)
-
-
-def padded(matrix: Tensor, runs: int, rows: int, cols: int) -> Tensor:
-    """Zeros fill each of `runs` equal runs of rows, and the columns, up to `rows` × `cols`."""
-    if matrix.shape == (rows, cols):
-        return matrix
-    run = len(matrix) // runs
-    grown = pad(
-        as_bytes(matrix).reshape(runs, run, matrix.shape[1]),
-        (0, cols - matrix.shape[1], 0, rows // runs - run),
-    )
-    return grown.contiguous().view(rows, cols).view(matrix.dtype)
-
-
-def trimmed(matrix: Tensor, runs: int, rows: int, cols: int) -> Tensor:
-    """The way back from `padded`."""
-    if matrix.shape == (rows, cols):
-        return matrix
-    kept = as_bytes(matrix).view(runs, -1, matrix.shape[1])[:, : rows // runs, :cols]
-    return kept.contiguous().view(rows, cols).view(matrix.dtype)
 
 
 def prepared(

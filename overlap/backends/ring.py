@@ -1,12 +1,15 @@
 """The "ring" backend: plans each chunk's works and messages for the schedule in the extension."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from overlap import _C
-from overlap.backends.base import Backend, Call, Result
+from overlap.backends import ring_bulk
+from overlap.backends.base import Backend, Call, Result, Shard, Task
+from overlap.backends.ring_bulk import Cargo, Plan
 from overlap.comm.link import SLOT_ALIGNMENT, link_of
 from overlap.comm.operation import Operation
 from overlap.comm.team import Team
@@ -15,12 +18,11 @@ from overlap.matmul.engine import Epilogue
 from overlap.matmul.operand import Operand, block_scales, next_operand, take_rows
 from overlap.matmul.planner import Planner, engine_for
 from overlap.options import Ring
-from overlap.plan.matrix import ABSOLUTE, Matrix, round_up
+from overlap.plan.matrix import Matrix, round_up
 from overlap.plan.program import Builder, Program, Tensors, layouts
 from overlap.problem import Problem
 
 _GATHER, _SCATTER = _C.ExchangeKind.GATHER, _C.ExchangeKind.SCATTER
-_Plan = tuple[list[_C.Exchange], Sequence[Matrix | None]]
 
 
 def _shared_terms(problem: Problem) -> Hashable:
@@ -32,12 +34,18 @@ class RingBackend(Backend[Ring]):
     def __init__(self, team: Team, device: torch.device) -> None:
         super().__init__(team, device)
         self._link = link_of(team, device)
+        # Plans outlive a call's task. Holding only this list, they make no cycle through C++.
+        tasks: list[Task] = []
+        self._tasks, self._beside = tasks, _C.CallbackWork(lambda _: tasks[-1]())
 
     @staticmethod
     def refusal(team: Team, device: torch.device) -> str | None:
         return mapping_refusal(places(team, device))
 
     def run(self, call: Call, options: Ring) -> Result:
+        return self.run_with_cargo(call, options, ())
+
+    def run_with_cargo(self, call: Call, options: Ring, cargo: Sequence[Shard]) -> Result:
         problem, size = call.problem, self.team.size
         rows = problem.out_rows(size)
         outputs = [self.empty(rows, width, problem.out_dtype) for width in problem.widths]
@@ -45,19 +53,55 @@ class RingBackend(Backend[Ring]):
         tensors: list[Tensor | None] = [*call.a, *(gathered or (None,) * 3)]
         for out, weight, bias in zip(outputs, call.weights, call.biases, strict=True):
             tensors += (out, *weight, bias)
-        gathers = problem.operation is Operation.ALL_GATHER
-        plan = self._plan_gather if gathers else self._plan_reduction
-        self._run((problem, options), tensors, lambda b: plan(b, problem, options.streams))
+        wholes, outers = self._load(cargo, tensors) if cargo else ([], ())
+
+        def plan(builder: Builder) -> Plan:
+            if problem.operation is Operation.ALL_GATHER:
+                return self._plan_gather(builder, problem, options.streams, outers)
+            return self._plan_reduction(builder, problem, options.streams)
+
+        self._run((problem, options, outers), tensors, plan)
         if gathered and gathered.scales is None:
             gathered = gathered._replace(scales=call.a.scales)
-        return Result(outputs, gathered)
+        return Result(outputs, gathered, wholes)
+
+    def gather_beside(self, shards: Sequence[Shard], task: Task) -> list[Tensor]:
+        tensors: list[Tensor | None] = []
+        wholes, outers = self._load(shards, tensors)
+        plan = partial(ring_bulk.plan_gather, self._link, outers=outers, beside=self._beside)
+        self._run_beside(task, (Operation.BULK_GATHER, outers), tensors, plan)
+        return wholes
+
+    def scatter_beside(self, summand: Tensor, task: Task) -> Tensor:
+        out = self.empty(len(summand) // self.team.size, summand.shape[1], summand.dtype)
+        plan = partial(ring_bulk.plan_scatter, self._link, beside=self._beside)
+        self._run_beside(task, Operation.BULK_SCATTER, (summand, out), plan)
+        return out
+
+    def _load(
+        self, shards: Sequence[Shard], tensors: list[Tensor | None]
+    ) -> tuple[list[Tensor], tuple[int, ...]]:
+        """Adds each shard and its empty whole to a plan's tensors, as Cargo reads them."""
+        wholes = [self.empty_whole(shard.rows) for shard in shards]
+        for shard, whole in zip(shards, wholes, strict=True):
+            tensors += (shard.rows, whole)
+        return wholes, tuple(shard.outer for shard in shards)
+
+    def _run_beside(
+        self, task: Task, key: Hashable, tensors: Tensors, plan: Callable[[Builder], Plan]
+    ) -> None:
+        self._tasks.append(task)
+        try:
+            self._run(key, tensors, plan)
+        finally:
+            self._tasks.pop()
 
     def share_amax(self, amax: Tensor) -> Tensor:
         amaxes = torch.empty(self.team.size, dtype=amax.dtype, device=self.device)
         self._run(Operation.SHARE_AMAX, (amax, amaxes), self._plan_amax)
         return amaxes
 
-    def _run(self, key: Hashable, tensors: Tensors, plan: Callable[[Builder], _Plan]) -> None:
+    def _run(self, key: Hashable, tensors: Tensors, plan: Callable[[Builder], Plan]) -> None:
         link = self._link
 
         def build() -> Program:
@@ -80,38 +124,34 @@ class RingBackend(Backend[Ring]):
             scales = self.empty(rows, 1, torch.float32)
         return Operand(self.empty(rows, values.shape[1], values.dtype), scales)
 
-    def _in_slot(self, step: int, like: Matrix, offset: int = 0) -> Matrix:
-        return Matrix.at(ABSOLUTE, self._link.slot(step) + offset, like.dtype, like.rows, like.cols)
-
-    def _all_slots(self, like: Matrix) -> Matrix:
-        stride = self._link.slot_bytes // like.dtype.itemsize
-        return self._in_slot(0, like)._replace(batch=self.team.size, batch_stride=stride)
-
-    def _piece(self, step: int, source: Matrix, offset: int = 0) -> _C.Piece:
-        return _C.Piece(self._link.destination(step) + offset, source.address, source.nbytes)
-
-    def _plan_gather(self, builder: Builder, problem: Problem, lanes: int) -> _Plan:
+    def _plan_gather(
+        self, builder: Builder, problem: Problem, lanes: int, outers: Sequence[int]
+    ) -> Plan:
         rank, size = self.team.rank, self.team.size
         own = next_operand(builder)
         gathered, gathered_scales, _ = builder.optional(), builder.optional(), builder.optional()
         # A shared per-tensor scale need not travel.
         sent_scales = own.scales if problem.own_scales else block_scales(own)
         scales_at = round_up(own.values.nbytes, SLOT_ALIGNMENT)
-        self._link.reserve(scales_at + (sent_scales.nbytes if sent_scales else 0))
+        listed = [
+            (builder.matrix(), next_operand(builder), builder.optional()) for _ in problem.widths
+        ]
+        cargo_at = scales_at + (sent_scales.nbytes if sent_scales else 0)
+        cargo = Cargo(self._link, builder, outers, cargo_at)
+        self._link.reserve(cargo.end)
 
         planner = Planner(builder, self.route(problem, size, self.device))
-        products = [
-            (builder.matrix(), planner.prepare(next_operand(builder)), Epilogue(builder.optional()))
-            for _ in problem.widths
-        ]
+        products = [(out, planner.prepare(weight), Epilogue(bias)) for out, weight, bias in listed]
         prologue = planner.engine.collect()
         run = problem.rows // problem.outer
         chunks, messages = [], []
         for step in range(size):
             shard = own
             if step:
-                scales = self._in_slot(step, sent_scales, scales_at) if sent_scales else own.scales
-                shard = Operand(self._in_slot(step, own.values), scales)
+                scales = (
+                    self._link.in_slot(step, sent_scales, scales_at) if sent_scales else own.scales
+                )
+                shard = Operand(self._link.in_slot(step, own.values), scales)
             rows = ((rank + step) % size * run, run, problem.outer, size * run)
             with builder.lane(step % lanes):
                 prepared = planner.prepare(shard)
@@ -123,15 +163,17 @@ class RingBackend(Backend[Ring]):
                 repeated = shard.scales._replace(rows=problem.rows, row_stride=0)
                 source = repeated if problem.own_scales else shard.scales
                 planner.copy(gathered_scales.take_rows(*rows), source)
+            cargo.unload(planner.engine, step)
             chunks.append(planner.engine.collect())
-            messages.append([self._piece(step, own.values)])
+            messages.append([self._link.piece(step, own.values), *cargo.pieces(step)])
             if sent_scales:
-                messages[step].append(self._piece(step, sent_scales, scales_at))
-        signature = self._link.signature(problem.operation, _shared_terms(problem))
+                messages[step].append(self._link.piece(step, sent_scales, scales_at))
+        signature = self._link.signature(problem.operation, (_shared_terms(problem), cargo.terms))
         exchange = _C.Exchange(_GATHER, signature, lanes, prologue, chunks, messages, [])
-        return [exchange], [*(out for out, _, _ in products), gathered, gathered_scales]
+        outputs = [out for out, _, _ in products]
+        return [exchange], [*outputs, gathered, gathered_scales, *cargo.wholes]
 
-    def _plan_reduction(self, builder: Builder, problem: Problem, lanes: int) -> _Plan:
+    def _plan_reduction(self, builder: Builder, problem: Problem, lanes: int) -> Plan:
         rank, size = self.team.rank, self.team.size
         a = next_operand(builder)
         for _ in Operand._fields:
@@ -152,18 +194,18 @@ class RingBackend(Backend[Ring]):
         for step in range(size):
             start, count = span(rank - step)
             if step:
-                partial = builder.scratch(out.dtype, count, out.cols)
+                summand = builder.scratch(out.dtype, count, out.cols)
             else:
-                partial = self._in_slot(0, out._replace(rows=count))
+                summand = self._link.in_slot(0, out._replace(rows=count))
             chunk = take_rows(a, start // outer, count // outer, outer, problem.rows // outer)
             with builder.lane((step - 1) % size % lanes):
-                planner.multiply(partial, planner.prepare(chunk), weight, Epilogue())
+                planner.multiply(summand, planner.prepare(chunk), weight, Epilogue())
             chunks.append(planner.engine.collect())
-            messages.append([self._piece(step, partial)])
+            messages.append([self._link.piece(step, summand)])
         scatters = problem.operation is Operation.REDUCE_SCATTER
         own = out if scatters else out.take_rows(*span(rank))
         if own.nbytes:
-            planner.engine.combine(own, self._all_slots(own), Epilogue(bias))
+            planner.engine.combine(own, self._link.all_slots(own), Epilogue(bias))
         signature = self._link.signature(problem.operation, _shared_terms(problem))
         total = planner.engine.collect()
         exchanges = [_C.Exchange(_SCATTER, signature, lanes, prologue, chunks, messages, total)]
@@ -171,20 +213,20 @@ class RingBackend(Backend[Ring]):
             chunks = [[]]
             for step in range(1, size):
                 theirs = out.take_rows(*span(rank + step))
-                planner.copy(theirs, self._in_slot(step, theirs))
+                planner.copy(theirs, self._link.in_slot(step, theirs))
                 chunks.append(planner.engine.collect())
-            messages = [[self._piece(step, own)] for step in range(size)]
+            messages = [[self._link.piece(step, own)] for step in range(size)]
             exchanges.append(_C.Exchange(_GATHER, signature, 1, [], chunks, messages, []))
         return exchanges, [out]
 
-    def _plan_amax(self, builder: Builder) -> _Plan:
+    def _plan_amax(self, builder: Builder) -> Plan:
         size, engine = self.team.size, engine_for(builder)
         amax, amaxes = builder.matrix(), builder.matrix()
         self._link.reserve(amax.nbytes)
-        engine.convert(self._in_slot(0, amax), amax)
+        engine.convert(self._link.in_slot(0, amax), amax)
         chunks: list[list[_C.Work]] = [engine.collect(), *[[]] * (size - 1)]
-        engine.convert(Matrix.at(amaxes.base, 0, amax.dtype, size, 1), self._all_slots(amax))
-        messages = [[self._piece(step, amax)] for step in range(size)]
+        engine.convert(Matrix.at(amaxes.base, 0, amax.dtype, size, 1), self._link.all_slots(amax))
+        messages = [[self._link.piece(step, amax)] for step in range(size)]
         signature = self._link.signature(Operation.SHARE_AMAX, None)
         # A scatter waits for all of its messages at once.
         return [_C.Exchange(_SCATTER, signature, 1, [], chunks, messages, engine.collect())], []

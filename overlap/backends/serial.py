@@ -12,6 +12,7 @@ from overlap.backends.base import (
     gather_operand,
     to_rank_order,
 )
+from overlap.comm.collectives import all_gather_into, reduce_scatter_into
 from overlap.comm.operation import Operation
 from overlap.formats import as_bytes
 from overlap.hardware import hardware_of
@@ -21,10 +22,6 @@ from overlap.matmul.route import Route, choose_route
 from overlap.options import Torch
 from overlap.plan.matrix import dense
 from overlap.problem import Problem
-
-# torch 2.14 renames these two.
-all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class SerialBackend(Backend[Torch]):
@@ -43,7 +40,7 @@ class SerialBackend(Backend[Torch]):
         return self._all_gather(amax.view(1, 1)).view(-1)
 
     def _all_gather(self, shard: Tensor) -> Tensor:
-        whole = self.empty(len(shard) * self.team.size, shard.shape[1], shard.dtype)
+        whole = self.empty_whole(shard)
         if whole.numel():
             all_gather_into(as_bytes(whole), as_bytes(shard.detach()), group=self.team.group)
         return whole

@@ -1,8 +1,10 @@
 """A group of one rank, where every operation is a local product."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from overlap.backends.base import Backend, Call, Result, gather_operand
+from overlap.backends.base import Backend, Call, Result, Shard, Task, gather_operand
 from overlap.matmul import local
 
 
@@ -18,3 +20,11 @@ class SoloBackend(Backend[object]):
 
     def share_amax(self, amax: Tensor) -> Tensor:
         return amax
+
+    def gather_beside(self, shards: Sequence[Shard], task: Task) -> list[Tensor]:
+        task()
+        return [shard.rows for shard in shards]
+
+    def scatter_beside(self, summand: Tensor, task: Task) -> Tensor:
+        task()
+        return summand

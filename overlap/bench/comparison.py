@@ -11,13 +11,13 @@ from torch import Tensor
 import overlap
 from overlap.backends.choice import backend_for, refusal
 from overlap.backends.cublasmp import CublasMpBackend
-from overlap.backends.serial import all_gather_into, reduce_scatter_into
 from overlap.bench.shapes import Shape
 from overlap.bench.timer import PATIENCE, Work, measure
 from overlap.check.cases import Case
 from overlap.check.precisions import PRECISIONS
 from overlap.check.trial import Trial
 from overlap.check.verdict import Mismatch
+from overlap.comm.collectives import all_gather_into, reduce_scatter_into
 from overlap.comm.operation import Operation
 from overlap.comm.team import team_of
 from overlap.comm.topology import places, shares_gpu

@@ -29,6 +29,10 @@ EXTRAS = {
     "ar": ("single",),
     "gemm": ("single", "c", "fp32_c", "in_place", "to_e4m3", "to_e5m2_with_c", "to_e4m3_by_amax"),
 }
+DIFFERENTIATED = (
+    *("bf16", "fp16", "fp32", "fp8", "fp8_fast", "mxfp8", "mxfp8_floor", "mxfp8_rebase"),
+    *("bf16_e4m3", "fp16_mxe4m3", "e5m2_fp16", "mxe4m3_bf16"),
+)
 # Most cases take the first value of these, which says most about communication.
 RARELY_VARIED = ("group", "mode")
 
@@ -46,6 +50,7 @@ class Case(NamedTuple):
     data: str = "normal"
     group: str = "world"
     mode: str = "eager"
+    gradients: str = "forward"
 
     @property
     def name(self) -> str:
@@ -134,6 +139,18 @@ def _rows(operation: str, on_gpu: bool, ranks: int, exhaustive: bool) -> list[di
     return rows
 
 
+@cache
+def _backward_rows(operation: str, on_gpu: bool, ranks: int) -> list[dict[str, str]]:
+    axes = {
+        **axes_of(operation, on_gpu, ranks),
+        "precision": DIFFERENTIATED,
+        "extra": EXTRAS[operation][:3],
+        "data": ("normal",),
+        "gradients": ("backward", "frozen_input", "frozen_weights"),
+    }
+    return pairwise(axes)
+
+
 def _fp8_output_cases() -> Iterator[Case]:
     """Only aligned per-tensor products store FP8 from the GEMM itself, and pairs miss most."""
     precisions = ("fp8", "fp8_fast", "e4m3_e5m2", "e5m2_e4m3")
@@ -160,10 +177,11 @@ def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case |
     """With `exhaustive`, also every precision in every layout and shape."""
     # On the CPU, `quantize` is its specification.
     cases: list[Case | CastCase] = [*_cast_cases()] if on_gpu else []
-    cases += [Case("gemm", "local", **row) for row in _rows("gemm", on_gpu, ranks, exhaustive)]
     cases += _fp8_output_cases()
-    for backend, operation in itertools.product(BACKENDS, ("ag", "rs", "ar")):
-        rows = _rows(operation, on_gpu, ranks, exhaustive)
+    for backend, operation in [("local", "gemm"), *itertools.product(BACKENDS, ("ag", "rs", "ar"))]:
+        rows = _rows(operation, on_gpu, ranks, exhaustive) + _backward_rows(
+            operation, on_gpu, ranks
+        )
         rows = _with_every_value(rows) if backend == "auto" else rows  # It runs one of the others.
         cases += [Case(operation, backend, **row) for row in rows]
     return list(dict.fromkeys(cases))

@@ -10,7 +10,7 @@ from overlap.check.operands import draw
 from overlap.check.precisions import FORMATS
 from overlap.check.verdict import expect_equal
 from overlap.options import FP8, MXFP8, Scaling
-from overlap.quant.cast import quantize
+from overlap.quant.quantize import quantize
 
 DIMS = {"rows": (-1,), "columns": (-2,), "both": (-1, -2)}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from overlap.formats import BLOCK, Format
 from overlap.matmul.operand import Input
 from overlap.options import Scaling
-from overlap.quant.cast import quantize
+from overlap.quant.quantize import quantize
 
 
 def draw(

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import overlap
 from overlap.check.cases import Case, CastCase
 from overlap.check.casts import check_cast
+from overlap.check.gradients import GradientTrial
 from overlap.check.trial import Trial
 from overlap.check.verdict import Mismatch
 from overlap.formats import as_bytes
@@ -88,7 +89,8 @@ class Runner:
         return Outcome(case.name, "passed")
 
     def _try(self, case: Case, group: Any) -> None:
-        trial = Trial(case, group, group.rank(), group.size(), self._world.device)
+        kind = Trial if case.gradients == "forward" else GradientTrial
+        trial = kind(case, group, group.rank(), group.size(), self._world.device)
         try:
             kernel = trial.explain(case.backend).kernel
         except overlap.UnsupportedError as refusal:

@@ -10,7 +10,7 @@ from overlap.comm.memory import SharedBuffer, allocate
 from overlap.comm.operation import Operation
 from overlap.comm.team import Resource, Team
 from overlap.errors import WorkspaceError
-from overlap.plan.matrix import round_up
+from overlap.plan.matrix import ABSOLUTE, Matrix, round_up
 from overlap.plan.program import Builder, PlanCache, Program, is_capturing
 
 SLOT_ALIGNMENT = 256
@@ -71,6 +71,16 @@ class Link(Resource):
     def destination(self, step: int) -> int:
         receiver = (self.team.rank - step) % self.team.size
         return self._inbox.addresses[receiver] + step * self.slot_bytes
+
+    def in_slot(self, step: int, like: Matrix, offset: int = 0) -> Matrix:
+        return Matrix.at(ABSOLUTE, self.slot(step) + offset, like.dtype, like.rows, like.cols)
+
+    def all_slots(self, like: Matrix) -> Matrix:
+        stride = self.slot_bytes // like.dtype.itemsize
+        return self.in_slot(0, like)._replace(batch=self.team.size, batch_stride=stride)
+
+    def piece(self, step: int, source: Matrix, offset: int = 0) -> _C.Piece:
+        return _C.Piece(self.destination(step) + offset, source.address, source.nbytes)
 
     def signature(self, operation: Operation, description: Hashable) -> int:
         """Equal on ranks that describe a message alike, and never zero."""

@@ -9,6 +9,8 @@ class Operation(IntEnum):
     ALL_REDUCE = 3
     GROWTH = 4
     SHARE_AMAX = 5
+    BULK_GATHER = 6
+    BULK_SCATTER = 7
 
     @property
     def title(self) -> str:
@@ -21,4 +23,6 @@ _TITLES = {
     Operation.ALL_REDUCE: "gemm_all_reduce",
     Operation.GROWTH: "the growth of the workspace",
     Operation.SHARE_AMAX: "all_gather_gemm (sharing amax)",
+    Operation.BULK_GATHER: "the all-gather of a backward pass",
+    Operation.BULK_SCATTER: "the reduce-scatter of a backward pass",
 }

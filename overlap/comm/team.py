@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
 from overlap.errors import PeerError
 
@@ -122,7 +123,14 @@ def _timeout_of(group: dist.ProcessGroup) -> float:
     return float(timeout.total_seconds())
 
 
-def team_of(group: dist.ProcessGroup | None) -> Team:
+def team_of(group: dist.ProcessGroup | str | None) -> Team:
+    if isinstance(group, str):
+        try:
+            group = _resolve_process_group(GroupName(group))
+        except RuntimeError:
+            raise ValueError(
+                f"no process group has the name {group!r}, or it is destroyed"
+            ) from None
     if group is None:
         group = dist.group.WORLD
         if group is None:

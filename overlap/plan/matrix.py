@@ -4,8 +4,10 @@ import math
 from typing import NamedTuple, Self
 
 import torch
+from torch.nn.functional import pad
 
 from overlap import _C
+from overlap.formats import as_bytes
 
 # What cuBLASLt's fast kernels and vector loads need.
 ALIGNMENT = 16
@@ -41,6 +43,26 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     (rows, cols), (row_stride, col_stride) = tensor.shape, tensor.stride()
     pitched = (col_stride == 1 and row_stride >= cols) or (row_stride == 1 and col_stride >= rows)
     return tensor if pitched and tensor.data_ptr() % ALIGNMENT == 0 else dense(tensor)
+
+
+def padded(matrix: torch.Tensor, runs: int, rows: int, cols: int) -> torch.Tensor:
+    """Zeros fill each of `runs` equal runs of rows, and the columns, up to `rows` × `cols`."""
+    if matrix.shape == (rows, cols):
+        return matrix
+    run = len(matrix) // runs
+    grown = pad(
+        as_bytes(matrix).reshape(runs, run, matrix.shape[1]),
+        (0, cols - matrix.shape[1], 0, rows // runs - run),
+    )
+    return grown.contiguous().view(rows, cols).view(matrix.dtype)
+
+
+def trimmed(matrix: torch.Tensor, runs: int, rows: int, cols: int) -> torch.Tensor:
+    """The way back from `padded`."""
+    if matrix.shape == (rows, cols):
+        return matrix
+    kept = as_bytes(matrix).view(runs, -1, matrix.shape[1])[:, : rows // runs, :cols]
+    return kept.contiguous().view(rows, cols).view(matrix.dtype)
 
 
 class Matrix(NamedTuple):

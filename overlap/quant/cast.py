@@ -1,63 +1,20 @@
-"""`quantize`: checks, orientations, and the choice between the kernels and the specification."""
+"""Quantises in each orientation, with the kernels or with the specification."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from overlap.formats import BLOCK, E8M0, PLAIN_TYPES, check_fp8
+from overlap.formats import BLOCK, E8M0
 from overlap.hardware import hardware_of
-from overlap.options import MXFP8, Scaling, scaling_options
+from overlap.options import MXFP8, Scaling
 from overlap.plan.matrix import as_rows, ceil_div, dense, readable
 from overlap.plan.program import run_local
 from overlap.quant import reference
-from overlap.quant.tensor import Copy, QuantizedTensor, orientation
+from overlap.quant.tensor import Copy, QuantizedTensor
 
 # Turns this rank's amax into a vector of every rank's.
 ShareAmax = Callable[[Tensor], Tensor]
-
-
-def quantize(
-    x: Tensor,
-    scaling: str | Scaling,
-    dtype: torch.dtype | None = None,
-    dim: int | Sequence[int] = -1,
-    scale: Tensor | float | None = None,
-) -> QuantizedTensor:
-    """`x` as "fp8" (one scale) or "mxfp8" (one per 32 elements), in E4M3 unless `dtype` says.
-
-    `dim` is the dimension that a product will sum over; a pair makes both orientations of a matrix
-    from one read. `scale` gives the per-tensor decoding multiplier in place of amax / max.
-    """
-    options = scaling_options(scaling)
-    if not isinstance(x, Tensor) or x.dtype not in PLAIN_TYPES:
-        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"x is {found}: pass a bfloat16, float16 or float32 tensor")
-    if dtype is not None:
-        check_fp8(dtype)
-    dims = [orientation(each, x.dim()) for each in (dim if isinstance(dim, Sequence) else (dim,))]
-    if not dims or len(set(dims)) < len(dims):
-        raise ValueError(f"dim={dim!r}: name one dimension, or both of a matrix")
-    if scale is not None:
-        if isinstance(options, MXFP8):
-            raise ValueError('scale= is for "fp8": MXFP8 derives a scale for each block')
-        scale = checked_scale(scale, "scale", x.device)
-    return cast(x, options, dtype or options.dtype, dims, scale)
-
-
-def checked_scale(scale: object, name: str, device: torch.device) -> Tensor:
-    """A copy, so that the caller may go on to update the original."""
-    if isinstance(scale, Tensor):
-        if scale.numel() != 1 or not scale.is_floating_point():
-            raise ValueError(
-                f"{name} is {scale.dtype} of shape {tuple(scale.shape)}: pass one float"
-            )
-        return scale.detach().reshape(()).to(device, torch.float32, copy=True)
-    if not isinstance(scale, int | float):
-        raise TypeError(f"{name} is {scale!r}: pass a number or a tensor of one element")
-    if not reference.SMALLEST_SCALE <= scale <= torch.finfo(torch.float32).max:
-        raise ValueError(f"{name} is {scale}: it must be positive, and finite in float32")
-    return torch.full((), scale, dtype=torch.float32, device=device)
 
 
 def cast(

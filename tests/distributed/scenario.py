@@ -7,6 +7,7 @@ import inspect
 import json
 import sys
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ class Rank:
         self.world = world
         self.rank, self.size, self.device = world
         self.on_gpu = self.device.type == "cuda"
+        self.group = torch.distributed.group.WORLD
         self._trials = 0
 
     def backends(self):
@@ -48,8 +50,9 @@ class Rank:
 
 def scenarios_in(*modules):
     return {
-        name: function
-        for module in modules
+        f"{short}.{name}": function
+        for short in modules
+        for module in [import_module(f"tests.distributed.{short}")]
         for name, function in vars(module).items()
         if inspect.isfunction(function)
         and function.__module__ == module.__name__
@@ -57,15 +60,15 @@ def scenarios_in(*modules):
     }
 
 
-def main(path):
-    from tests.distributed import protocol, quantised
-
+def main(path, *names):
     outcomes = {}
     with joined(None) as world:
-        for name, scenario in scenarios_in(protocol, quantised).items():
-            if hasattr(scenario, "pytestmark") and world.device.type != "cuda":
+        for name in names:
+            scenario = scenarios_in(name.split(".")[0])[name]
+            marks = [mark.name for mark in getattr(scenario, "pytestmark", [])]
+            if "gpu" in marks and world.device.type != "cuda":
                 continue
-            watch(90, name)
+            watch(300 if "full" in marks else 120, name)
             overlap.configure(timeout=20)
             failure = None
             try:
@@ -80,4 +83,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

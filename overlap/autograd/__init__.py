@@ -1,0 +1,1 @@
+"""Gradients, and the products as torch operators."""
