@@ -25,6 +25,7 @@ class Model(NamedTuple):
     qkv: int
     mlp_in: int
     mlp_out: int
+    head: int
 
     def shapes(self, ranks: int, tokens: int | None = None) -> list[Shape]:
         m, hidden = (tokens or self.tokens) // ranks * ranks, self.hidden
@@ -38,11 +39,11 @@ class Model(NamedTuple):
 
 # Llama's gate and up projections are one GEMM. The "te" models are Transformer Engine's tests.
 MODELS = {
-    "llama3-8b": Model(4096, 4096, 6144, 28672, 14336),
-    "llama3-70b": Model(8192, 8192, 10240, 57344, 28672),
-    "te-768": Model(2048, 768, 2304, 3072, 3072),
-    "te-1536": Model(2048, 1536, 4608, 6144, 6144),
-    "tiny": Model(256, 256, 768, 1024, 512),
+    "llama3-8b": Model(4096, 4096, 6144, 28672, 14336, 128),
+    "llama3-70b": Model(8192, 8192, 10240, 57344, 28672, 128),
+    "te-768": Model(2048, 768, 2304, 3072, 3072, 48),
+    "te-1536": Model(2048, 1536, 4608, 6144, 6144, 48),
+    "tiny": Model(256, 256, 768, 1024, 512, 32),
 }
 
 # A GEMM seven times wider makes up for a link that is seven times slower than NVLink.

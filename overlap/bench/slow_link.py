@@ -4,16 +4,20 @@ The product's own schedule runs on a transport whose messages cross PCIe in both
 copy engines and back-pressure are real.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
 
 import overlap
 from overlap import _C
 from overlap.bench.comparison import bytes_sent, gemm_alone, trial_for
 from overlap.bench.shapes import Shape
 from overlap.bench.timer import Work, measure
+from overlap.bench.training import expect_near, forward_and_backward
 from overlap.check.trial import FUNCTIONS, Trial
 from overlap.check.verdict import Mismatch
 from overlap.comm.link import Link
@@ -26,6 +30,7 @@ from overlap.workers import World
 RANKS = 8
 NVLINK_OVER_PCIE = 7
 POISON = 0xFF
+MLP_TRANSFERS = 5  # Two forward; backward, their mirrors and the input again.
 
 
 class SlowLink(Link):
@@ -88,18 +93,36 @@ def _transfer_alone(link: SlowLink, nbytes: int) -> Work:
     return lambda: program((source,))
 
 
+def _open(link: SlowLink, message: int, form: str) -> int:
+    """Returns how many bytes of each message cross: all if "widened", a seventh if "scaled"."""
+    crossing = link.slot_bytes if form == "widened" else message // NVLINK_OVER_PCIE // 256 * 256
+    link.inbox.copy_(link.inbound)
+    link.let_cross(crossing)
+    return crossing
+
+
+def _timed(
+    link: SlowLink, works: dict[str, Work], facts: dict[str, Any], rounds: int
+) -> list[dict[str, Any]]:
+    records = []
+    for mode in ("eager", "graph"):
+        times = measure(World(0, 1, link.device), works, rounds, graph=mode == "graph")
+        apart = (times["gemm"], times["transfer"])
+        hidden = (sum(apart) - times["ring"]) / min(apart)
+        records.append({**facts, "mode": mode, "microseconds": times, "hidden": hidden})
+    link.raise_fault()
+    return records
+
+
 def run(
     device: torch.device, shape: Shape, precision: str, form: str, rounds: int
 ) -> list[dict[str, Any]]:
-    """In the "widened" form every byte crosses. In the "scaled" form a seventh does."""
     group = StandInGroup(device)
     link = group.link
     trial = trial_for(shape, precision, group, World(0, RANKS, device), quantise_a=True)
     _record_peers(trial, group)
     message = bytes_sent(shape, trial, "ring", False) // (RANKS - 1)
-    crossing = link.slot_bytes if form == "widened" else message // NVLINK_OVER_PCIE // 256 * 256
-    link.inbox.copy_(link.inbound)
-    link.let_cross(crossing)
+    crossing = _open(link, message, form)
 
     rings = {"ring": trial.caller("ring"), "one stream": trial.caller(overlap.Ring(streams=1))}
     explained = trial.explain("ring")
@@ -115,11 +138,50 @@ def run(
         work()
     facts = {"ranks": RANKS, **shape._asdict(), "precision": precision, "form": form}
     facts |= {"emulated": explained.emulated, "bytes_sent": min(message, crossing) * (RANKS - 1)}
-    records = []
-    for mode in ("eager", "graph"):
-        times = measure(World(0, 1, device), floors | rings, rounds, graph=mode == "graph")
-        apart = (times["gemm"], times["transfer"])
-        hidden = (sum(apart) - times["ring"]) / min(apart)
-        records.append({**facts, "mode": mode, "microseconds": times, "hidden": hidden})
-    link.raise_fault()
-    return records
+    return _timed(link, floors | rings, facts, rounds)
+
+
+def run_mlp(
+    device: torch.device, shapes: list[Shape], form: str, rounds: int
+) -> list[dict[str, Any]]:
+    """Forward plus backward in BF16. A stand-in sends the same rows in all five transfers."""
+    up, down = shapes
+    group, rows = StandInGroup(device), up.m // RANKS
+    link, ring = group.link, {"group": group, "backend": "ring"}
+
+    def random(*shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, device=device) * scale).bfloat16()
+
+    weights = [random(each.n, each.k, scale=each.k**-0.5).requires_grad_() for each in (up, down)]
+    x, given = random(rows, up.k).requires_grad_(), random(rows, up.k)
+    theirs = random(RANKS - 1, rows, up.k, scale=0.25)
+
+    def mlp(first: Any, second: Any, tokens: Tensor) -> Any:
+        hidden = first(tokens, weights[0].t())
+        gate = functional.silu(hidden[:, : down.k])
+        return second(gate if up.n == down.k else gate * hidden[:, down.k :], weights[1].t())
+
+    gather, scatter = (partial(FUNCTIONS[each.operation], **ring) for each in (up, down))
+    overlapped = partial(forward_and_backward, partial(mlp, gather, scatter), [x, *weights], given)
+    whole_x, whole_given = (torch.cat([own.detach(), *theirs]) for own in (x, given))
+    leaves = [whole_x.requires_grad_(), *weights]
+    alone = partial(forward_and_backward, partial(mlp, torch.mm, torch.mm), leaves, whole_given)
+    expected = alone()
+    expected[:2] = (summand[:rows] + theirs.float().sum(0) for summand in expected[:2])
+
+    overlapped()
+    link.synchronize()
+    link.inbound[1:, : x.nbytes] = theirs.flatten(1).view(torch.uint8)
+    crossing = _open(link, x.nbytes, form)
+    link.inbox[:, :crossing] = POISON
+    expect_near("ring", overlapped(), expected, 0.02)
+    transfer = _transfer_alone(link, x.nbytes)
+
+    def transfers() -> None:
+        for _ in range(MLP_TRANSFERS):
+            transfer()
+
+    facts = {"ranks": RANKS, **up._replace(operation="mlp", label="and backward")._asdict()}
+    facts |= {"precision": "bf16", "form": form, "emulated": False}
+    facts["bytes_sent"] = MLP_TRANSFERS * min(x.nbytes, crossing) * (RANKS - 1)
+    return _timed(link, {"gemm": alone, "transfer": transfers, "ring": overlapped}, facts, rounds)

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from overlap.bench.comparison import BARE, FLOORS
+from overlap.bench.training import PEERS
 
 Record = dict[str, Any]
 
@@ -61,8 +62,30 @@ def print_comparison(records: Sequence[Record], rig: str) -> None:
     print('The speed-up is over "plain" (a collective and torch.mm), or else over "torch".')
     if any(record["emulated"] for record in records):
         print("* emulated: this hardware lacks the format.")
+    _print_skips(records)
+
+
+def _print_skips(records: Sequence[Record]) -> None:
     for name, reason in dict.fromkeys(pair for r in records for pair in r["skipped"].items()):
         print(f"Skipped {name}: {reason}.")
+
+
+def print_training(records: Sequence[Record], rig: str) -> None:
+    def rows(record: Record) -> Iterable[list[str]]:
+        alike = [each["microseconds"] for each in records if each["label"] == record["label"]]
+        best = min((times[p] for times in alike for p in PEERS if p in times), default=None)
+        for name, time in record["microseconds"].items():
+            memory = [
+                "-" if n is None else f"{n / 1e6:.1f}" for n in record["bytes"][name].values()
+            ]
+            work = [record["label"], str(record["tokens"]), record["precision"], name]
+            yield [*work, f"{time:.0f}", f"{best / time:.2f}×" if best else "-", *memory]
+
+    header = ("work", "tokens", "precision", "layers", "µs", "speed-up", "MB saved", "MB peak")
+    title = f"{records[0]['ranks']} ranks on {rig}\nForward plus backward on the slowest rank"
+    _print(title, header, (row for record in records for row in rows(record)))
+    print("The speed-up is over the fastest peer. Memory is one rank's, without its weights.")
+    _print_skips(records)
 
 
 def print_slow_link(records: Sequence[Record], rig: str) -> None:

@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         counts = arguments.nproc or [_default_ranks(arguments)]
         for ranks in counts if arguments.command == "bench" else ():
             # Here a mistake is one line. In a worker it would be buried in torchrun's report.
-            _or_exit(arguments, partial(bench.shapes_for, arguments, ranks, []))
+            _or_exit(arguments, partial(bench.check_arguments, arguments, ranks))
         reports = [_launch(ranks, argv) for ranks in counts]
     else:
         reports = [_or_exit(arguments, partial(module.run, arguments))]

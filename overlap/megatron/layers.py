@@ -33,6 +33,7 @@ def _into_main_grad(weight: Any, write: Callable[[Tensor, bool], None]) -> Tenso
 class _Overlapped(torch.nn.Module):
     backend: str | Options = "auto"
     scaling: str | Scaling | None = None
+    always_fuses = False  # Into main_grad, whatever the config says.
     handed_back: str | None  # Why Megatron's own code runs this layer.
     tp_group: Any
     weight: Tensor
@@ -56,7 +57,8 @@ class _Overlapped(torch.nn.Module):
         self.handed_back = self._reason_to_hand_back()
         # Without the fusion, Megatron's DDP adds each gradient to main_grad itself.
         can_fuse = not self.handed_back or stock._grad_accum_fusion_available
-        self.gradient_accumulation_fusion = config.gradient_accumulation_fusion and can_fuse
+        wanted = config.gradient_accumulation_fusion or self.always_fuses
+        self.gradient_accumulation_fusion = wanted and can_fuse
         if self.handed_back:
             warnings.warn(
                 f"overlap leaves a {type(self).__name__} to Megatron's own code, with neither "

@@ -27,12 +27,20 @@ class Norm:
 
 
 def convert_spec(
-    spec: Spec, backend: str | Options = "auto", scaling: str | Scaling | None = None
+    spec: Spec,
+    backend: str | Options = "auto",
+    scaling: str | Scaling | None = None,
+    *,
+    gradient_accumulation_fusion: bool = False,
 ) -> Spec:
-    """A copy of a layer's or a block's spec, in which the linear layers overlap."""
+    """A copy of a layer's or a block's spec, in which the linear layers overlap.
+
+    `gradient_accumulation_fusion` turns that on for these layers alone. In the config it would also
+    reach Megatron's output layer, which needs apex for it.
+    """
     check_choices(backend, scaling)
     # Megatron builds some submodules from a class alone, so the choices have to be in one.
-    choices = {"backend": backend, "scaling": scaling}
+    choices = {"backend": backend, "scaling": scaling, "always_fuses": gradient_accumulation_fusion}
     linears: dict[type, type] = {
         stock.ColumnParallelLinear: type("ColumnParallelLinear", (ColumnParallelLinear,), choices),
         stock.RowParallelLinear: type("RowParallelLinear", (RowParallelLinear,), choices),

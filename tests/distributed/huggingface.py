@@ -81,8 +81,7 @@ def both_kinds_of_checkpointing_match(me):
 
 def a_compiled_model_matches(me):
     model, reference = _pair(me, num_hidden_layers=1)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    model.model.layers[0].compile(fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (12, 13, 20):
         train_on_tokens(model, reference, tokens(me, length))
 

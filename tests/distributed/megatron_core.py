@@ -1,6 +1,7 @@
 """overlap.megatron against Megatron-Core's own layers, sharded and not."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -31,8 +32,7 @@ def _tensor_parallel(me, size):
     if me.on_gpu:
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
+        yield
     finally:
         parallel_state.destroy_model_parallel()
 
@@ -115,10 +115,9 @@ def a_gpt_matches_the_unsharded_one(me):
 def megatrons_ddp_gets_fused_gradients_without_apex(me):
     reference, _ = _unsharded(me, [12, 21])
     with _tensor_parallel(me, me.size):
-        model = _gpt(me, me.size)
-        for layer in model.decoder.modules():
-            if hasattr(layer, "handed_back"):  # Megatron's own output layer would need apex.
-                layer.gradient_accumulation_fusion = True
+        model = _gpt(
+            me, me.size, partial(overlap.megatron.convert_spec, gradient_accumulation_fusion=True)
+        )
         ddp = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
         ddp.zero_grad_buffer()
         for length in (12, 21):

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as stock
+from torch.utils.checkpoint import checkpoint
 
 import overlap
 from overlap.collective import Collective
@@ -64,9 +65,14 @@ def styles_match_with_uneven_tokens_and_features(me):
             _compare(me, mesh, model, reference, length)
 
 
-def compiled_styles_match(me):
+def compiled_and_checkpointed_styles_match(me):
     mesh, (model, reference) = mesh_of(me), blocks(me, count=1)
-    compiled = torch.compile(_sharded(model, mesh), fullgraph=True, backend="aot_eager")
+    _sharded(model, mesh)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def compiled(x):
+        return checkpoint(model, x, use_reentrant=False)
+
     _compare(me, mesh, model, reference, 12, run=compiled)
 
 

@@ -59,6 +59,20 @@ def test_bench_times_every_precision_for_each_rank_count(tmp_path):
     )
 
 
+def test_training_saves_no_more_than_megatron_and_less_than_dtensor(tmp_path):
+    options = ["--training", "--rounds=1", "--tokens=64", "--scaling", "bf16", "mxfp8"]
+    done, (report,) = command(tmp_path, "bench", *options)
+    assert done.returncode == 0, done.stdout
+    for plain, scaled in zip(report["records"][::2], report["records"][1::2], strict=True):
+        megatron, dtensor = (plain["bytes"][name]["saved"] for name in ("Megatron-Core", "DTensor"))
+        for record in (plain, scaled):
+            saved = {name: memory["saved"] for name, memory in record["bytes"].items()}
+            assert 0 < saved["overlap.dtensor"] < dtensor
+            assert max(saved[f"overlap.{n}"] for n in ("nn", "dtensor", "megatron")) <= megatron
+            assert set(record["microseconds"]) == set(saved)
+        assert "async-TP" in plain["skipped"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -67,6 +81,8 @@ def test_bench_times_every_precision_for_each_rank_count(tmp_path):
         (["bench", "--nproc", "3", "--shape", "8x8x8"], "M must be a multiple of 3 ranks"),
         (["bench", "--nproc", "4", "--tokens", "2"], "--tokens 2 is too few for 4 ranks"),
         (["bench", "--slow-link"], "need a GPU"),
+        (["bench", "--training", "--nproc", "3"], "3 ranks cannot share the 8 key heads of tiny"),
+        (["bench", "--training", "--scaling", "bf16_e4m3"], "--training takes presets"),
         (["check", "--json", "/no/such/folder/report.json"], "a folder that exists"),
     ],
 )
