@@ -9,6 +9,7 @@ import torch.distributed as dist
 import overlap
 from overlap.check import trial as trials
 from overlap.check.cases import BACKENDS, Case, all_cases, axes_of
+from overlap.check.gradients import GradientTrial
 from overlap.check.runner import Runner
 from overlap.check.trial import Trial
 from overlap.check.verdict import Mismatch
@@ -38,8 +39,8 @@ def partials(trial, spoil=lambda operands: operands):
 
 
 def with_scales_swapped(operands):
-    """Between the first two ranks for FP8; between two blocks on one rank for MXFP8."""
-    (a, b), (other, _) = operands[:2]
+    """Between the first and last rank for FP8; between two blocks on one rank for MXFP8."""
+    (a, b), (other, _) = operands[0], operands[-1]
     scales = other.scales
     if a.scaling == "mxfp8":
         scales = a.scales.view(torch.uint8)[:, [2, 1, 0, *range(3, a.scales.shape[1])]]
@@ -101,3 +102,24 @@ def test_refusing_after_claiming_support_is_a_failure(outcome_of, monkeypatch):
 
     monkeypatch.setitem(trials.FUNCTIONS, "ag", all_gather_gemm)
     assert outcome_of("ring")[1:] == ("failed", "rank 0 raised UnsupportedError: not after all")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "mxfp8"])
+def test_a_wrong_gradient_is_caught(precision):
+    case = Case("gemm", "local", precision, bias="bias", extra="c", gradients="backward")
+    trial = GradientTrial(case, None, 0, 1, CPU)
+    right = trial.caller("local")()
+    trial.verify(right, "")
+    assert set(right) == {"a", "b0", "bias0", "c"}
+    for name, gradient in right.items():
+        with pytest.raises(Mismatch, match=f"the gradient of {name}"):
+            trial.verify({**right, name: gradient * 1.03}, "")
+
+
+def test_gradients_in_the_wrong_format_are_caught(monkeypatch):
+    trial = GradientTrial(Case("gemm", "local", "fp8", gradients="backward"), None, 0, 1, CPU)
+    with monkeypatch.context() as patch:
+        patch.setattr(overlap.FP8, "for_gradients", lambda options: options)
+        in_e4m3 = trial.caller("local")()
+    with pytest.raises(Mismatch):
+        trial.verify(in_e4m3, "")

@@ -15,6 +15,8 @@ from overlap.autograd.dispatch import dispatch
 from overlap.options import Options, Scaling, check_choices
 from overlap.request import ALL_GATHER, REDUCE_SCATTER, Operands, Request
 
+_STOCK_ONLY = ("defer_embedding_wgrad_compute", "cpu_offloading", "batch_invariant_mode")
+
 
 def _into_main_grad(weight: Any, write: Callable[[Tensor, bool], None]) -> Tensor | None:
     sharded = hasattr(weight, "__fsdp_param__")  # Megatron-FSDP lends a buffer to overwrite.
@@ -34,7 +36,7 @@ class _Overlapped(torch.nn.Module):
     backend: str | Options = "auto"
     scaling: str | Scaling | None = None
     always_fuses = False  # Into main_grad, whatever the config says.
-    handed_back: str | None  # Why Megatron's own code runs this layer.
+    _announced: str | None = None
     tp_group: Any
     weight: Tensor
     bias: Tensor | None
@@ -54,33 +56,35 @@ class _Overlapped(torch.nn.Module):
         self.backend = self.backend if backend is None else backend
         self.scaling = self.scaling if scaling is ... else scaling
         check_choices(self.backend, self.scaling)
-        self.handed_back = self._reason_to_hand_back()
-        # Without the fusion, Megatron's DDP adds each gradient to main_grad itself.
-        can_fuse = not self.handed_back or stock._grad_accum_fusion_available
-        wanted = config.gradient_accumulation_fusion or self.always_fuses
-        self.gradient_accumulation_fusion = wanted and can_fuse
-        if self.handed_back:
+        self.gradient_accumulation_fusion = config.gradient_accumulation_fusion or self.always_fuses
+        self._hands_back()
+
+    @property
+    def handed_back(self) -> str | None:
+        """Why Megatron's own code runs this layer. Megatron changes some of these in a built one."""
+        if self.is_expert or self.explicit_expert_comm:
+            return "it belongs to an expert"
+        if not self.sequence_parallel:
+            return "sequence parallelism is off"
+        if getattr(self, "gtp_remat_size", 1) > 1:
+            return "its weight is sharded by GTP"
+        return next(
+            (f"{name} is on" for name in _STOCK_ONLY if getattr(self.config, name, 0)), None
+        )
+
+    def _hands_back(self) -> bool:
+        if not (reason := self.handed_back):
+            return False
+        if not stock._grad_accum_fusion_available:
+            self.gradient_accumulation_fusion = False  # Megatron's DDP then adds to main_grad.
+        if reason != self._announced:
+            self._announced = reason
             warnings.warn(
                 f"overlap leaves a {type(self).__name__} to Megatron's own code, with neither "
-                f"overlap nor scaling: {self.handed_back}",
+                f"overlap nor scaling: {reason}",
                 stacklevel=1,
             )
-
-    def _reason_to_hand_back(self) -> str | None:
-        reasons = {
-            "it belongs to an expert": self.is_expert,
-            "sequence parallelism is off": not self.sequence_parallel,
-            "its weight is sharded by GTP": getattr(self, "gtp_remat_size", 1) > 1,
-            **{
-                f"{name} is on": getattr(self.config, name, False)
-                for name in (
-                    "defer_embedding_wgrad_compute",
-                    "cpu_offloading",
-                    "batch_invariant_mode",
-                )
-            },
-        }
-        return next((reason for reason, applies in reasons.items() if applies), None)
+        return True
 
     def _multiply(
         self, function: str, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any = None
@@ -99,7 +103,8 @@ class ColumnParallelLinear(_Overlapped, stock.ColumnParallelLinear):  # type: ig
     """Takes Megatron's arguments, and `backend` and `scaling`."""
 
     def _forward_impl(self, input: Tensor, weight: Tensor, **kwargs: Any) -> Any:
-        if self.handed_back:
+        if self._hands_back():
+            kwargs["gradient_accumulation_fusion"] = self.gradient_accumulation_fusion
             return super()._forward_impl(input, weight, **kwargs)
         return self._multiply(ALL_GATHER, input, weight, kwargs["bias"], kwargs.get("output_dtype"))
 
@@ -108,7 +113,7 @@ class RowParallelLinear(_Overlapped, stock.RowParallelLinear):  # type: ignore[m
     """Takes Megatron's arguments, and `backend` and `scaling`."""
 
     def forward(self, input_: Tensor) -> Any:
-        if self.handed_back:
+        if self._hands_back():
             return super().forward(input_)
         output = self._multiply(REDUCE_SCATTER, input_, self.weight, None)
         if self.skip_bias_add:

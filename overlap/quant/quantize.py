@@ -64,12 +64,18 @@ def checked_scale(scale: object, name: str, device: torch.device) -> Tensor:
     return torch.full((), scale, dtype=torch.float32, device=device)
 
 
+def _is_column_major(x: Tensor) -> bool:
+    return x.dim() == 2 and not x.is_contiguous() and x.t().is_contiguous()
+
+
 @torch.library.custom_op("overlap::quantize", mutates_args=())
 def _quantize(
     x: Tensor, scaling: str, dtype: torch.dtype, dims: list[int], scale: Tensor | None
 ) -> list[Tensor]:
     """Data and scales for each of `dims`, and then any amax."""
-    made = cast(x.contiguous(), from_text(scaling), dtype, dims, scale)
+    made = cast(
+        x if _is_column_major(x) else x.contiguous(), from_text(scaling), dtype, dims, scale
+    )
     # An operator's results may not share memory, as the copies' per-tensor scale does.
     parts = [part for copy in made.copies for part in (copy.data, copy.scales.clone())]
     return parts if made.amax is None else [*parts, made.amax]
@@ -79,6 +85,9 @@ def _quantize(
 def _empty_parts(
     x: Tensor, scaling: str, dtype: torch.dtype, dims: list[int], scale: Tensor | None
 ) -> list[Tensor]:
+    if _is_column_major(x):
+        turned = _empty_parts(x.t(), scaling, dtype, [-3 - dim for dim in dims], scale)
+        return [part.t() for part in turned]
     per_tensor, parts = not isinstance(from_text(scaling), MXFP8), []
     for dim in dims:
         if per_tensor and dim == -2:
