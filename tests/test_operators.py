@@ -131,3 +131,9 @@ def test_what_cannot_be_differentiated_raises():
         first.sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         gemm(forward_ad.make_dual(a.detach(), a.detach()), b.detach())
+
+
+def test_a_gradient_that_has_no_memory_counts_as_zeros(device):
+    a, b, _ = leaves(device)
+    found = torch.autograd.grad(gemm(a, b).sgn().sum(), (a, b))
+    assert not any(gradient.any() for gradient in found)

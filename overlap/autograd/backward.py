@@ -146,9 +146,8 @@ class _Backward:
             of_weight = self._weight_gradient(0, activations, gradient)
         if needs.c:
             whole = self._incoming[0] if len(weight.shape) == 2 else self._incoming[0].squeeze(-1)
-            of_c = (
-                whole.float().sum_to_size(self._operands.c.shape) * self._request.beta
-            ).contiguous()
+            summed = whole.float().sum_to_size(self._operands.c.shape)
+            of_c = summed.contiguous() * self._request.beta
         return Operands(of_a, [of_weight], self._own_bias_gradients(), of_c)
 
     def of_gather(self) -> Operands:
@@ -159,10 +158,8 @@ class _Backward:
         of_biases = self._own_bias_gradients()
         if not needs.a and not any(needs.weights):
             return Operands(None, of_weights, of_biases)
-        plain = (
-            self._product.recipe.b == self._product.recipe.a == (self._product.source_dtype, None)
-        )
-        if not any(needs.weights) and self._of_gathered is None and (len(weights) == 1 or plain):
+        joinable = len(weights) == 1 or self._product.recipe.b == (self._product.source_dtype, None)
+        if not any(needs.weights) and self._of_gathered is None and joinable:
             return Operands(self._scattered_in_chunks(), of_weights, of_biases)
         forward = Collective(self._request, self._operands)
         (backend, _), problem, size = forward.backend(), forward.problem, forward.team.size
@@ -204,7 +201,8 @@ class _Backward:
         gradient, weight = self._incoming[0], self._product.weights[0]
         if len(self._incoming) > 1:
             gradient = torch.cat(self._incoming, -1)
-            weight = torch.cat([as_rows(each.t()) for each in self._operands.weights]).t()
+            plain = map(self._factors.plain, self._product.weights)
+            weight = torch.cat([as_rows(each.t()) for each in plain]).t()
         return self._mirror(REDUCE_SCATTER, gradient, weight).run().outputs[0]
 
     def of_scatter(self) -> Operands:

@@ -42,13 +42,18 @@ def save(ctx: Any, request: Request, operands: Operands, outputs: Sequence[Tenso
     ctx.set_materialize_grads(False)
 
 
+def _is_absent(gradient: Tensor | None) -> bool:
+    """Some of torch's formulas give zeros that have no memory."""
+    return gradient is None or gradient._is_zerotensor()
+
+
 def _input_gradients(
     ctx: Any, given: Sequence[Tensor | None], sink: Sink | None = None
 ) -> list[Tensor | None]:
     tensors = list(ctx.saved_tensors)
     # An unused result still takes part, since another rank may have used its own.
-    incoming = [
-        tensors[0].new_zeros(shape, dtype=dtype) if gradient is None else gradient
+    incoming: list[Any] = [
+        tensors[0].new_zeros(shape, dtype=dtype) if _is_absent(gradient) else gradient
         for gradient, (shape, dtype) in zip(given, ctx.forms, strict=False)
     ]
     operands, request = unpack(tensors, ctx.layout), ctx.request

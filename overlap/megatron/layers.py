@@ -61,7 +61,7 @@ class _Overlapped(torch.nn.Module):
 
     @property
     def handed_back(self) -> str | None:
-        """Why Megatron's own code runs this layer. Megatron changes some of these in a built one."""
+        """Why Megatron's own code runs this layer. Megatron may change that on a built layer."""
         if self.is_expert or self.explicit_expert_comm:
             return "it belongs to an expert"
         if not self.sequence_parallel:

@@ -10,11 +10,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import overlap
 from tests.distributed.models import (
+    activations,
     assert_near,
+    assert_own_gradients,
     assert_same_gradients,
+    blocks,
     language_model,
     mesh_of,
     tokens,
+    with_layers,
 )
 
 
@@ -54,6 +58,19 @@ def training_with_accumulation_matches(me):
         for optimiser in optimisers:
             optimiser.step()
             optimiser.zero_grad()
+
+
+def plain_layers_and_their_norms_match(me):
+    mesh, (model, reference) = mesh_of(me, 2, 2, names=("dp", "tp")), blocks(me)
+    group, own = mesh["tp"].get_group(), mesh["dp"].get_local_rank()
+    for block in model:
+        fully_shard(with_layers(block, group=group), mesh=mesh["dp"])
+    fully_shard(model, mesh=mesh["dp"])
+    batches = [activations(me, 12, seed) for seed in range(2)]
+    share = model(overlap.nn.split_sequence(batches[own], 1, group))
+    overlap.nn.gather_sequence(share, 1, group).square().mean().backward()
+    reference(torch.cat(batches)).square().mean().backward()
+    assert_own_gradients(model, reference, group)
 
 
 def mixed_precision_and_mxfp8_stay_close(me):

@@ -10,16 +10,20 @@ from torch import nn
 import overlap
 from overlap.nn import ColumnParallelLinear as Column
 from overlap.nn import RowParallelLinear as Row
-from tests.distributed.models import COLUMNS, NORMS, ROWS, activations, assert_near, blocks
+from tests.distributed.models import (
+    NORMS,
+    activations,
+    assert_near,
+    assert_own_gradients,
+    blocks,
+    with_layers,
+)
 
 
-def _sharded(model, sequence_parallel=True, **keywords):
-    keywords |= {"sequence_parallel": sequence_parallel, "sequence_dim": 1}
+def _sharded(model, **keywords):
     for block in model:
-        for name in (*COLUMNS, *ROWS):
-            kind = Column if name in COLUMNS else Row
-            block.set_submodule(name, kind.from_linear(block.get_submodule(name), **keywords))
-    return overlap.nn.sum_gradients(model) if sequence_parallel else model
+        with_layers(block, **keywords)
+    return model
 
 
 def _compare(me, model, reference, length, sequence_parallel=True, run=None, tolerance=1e-5):
@@ -33,10 +37,7 @@ def _compare(me, model, reference, length, sequence_parallel=True, run=None, tol
     (loss + expected).backward()
     assert_near("loss", loss, expected, tolerance)
     assert_near("x", x.grad, same_x.grad, tolerance)
-    for (name, own), full in zip(model.named_parameters(), reference.parameters(), strict=True):
-        split = [dim for dim in range(own.dim()) if own.shape[dim] != full.shape[dim]]
-        part = full.grad.chunk(me.size, *split)[me.rank] if split else full.grad
-        assert_near(name, own.grad, part, tolerance)
+    assert_own_gradients(model, reference, me.group, tolerance)
 
 
 def layers_match_over_accumulated_steps_of_changing_length(me):
@@ -50,7 +51,9 @@ def layers_match_over_accumulated_steps_of_changing_length(me):
 def layers_match_without_sequence_parallelism(me):
     for backend in me.backends():
         model, reference = blocks(me)
-        _compare(me, _sharded(model, False, backend=backend), reference, 13, False)
+        _compare(
+            me, _sharded(model, sequence_parallel=False, backend=backend), reference, 13, False
+        )
 
 
 def compiled_layers_match(me):

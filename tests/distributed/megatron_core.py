@@ -205,8 +205,8 @@ def what_is_not_overlapped_is_handed_back_or_refused(me):
         ours = _layers(me, overlap.megatron, skip_bias_add=True, gradient_accumulation_fusion=True)
         theirs = _layers(me, tensor_parallel, skip_bias_add=True)
         for layer in (*ours, *theirs):
-            layer.explicit_expert_comm = True  # As Megatron's shared experts do.
-        with pytest.warns(UserWarning, match="it belongs to an expert"):
+            layer.sequence_parallel = False  # As Megatron does for some inference.
+        with pytest.warns(UserWarning, match="sequence parallelism is off"):
             torch.testing.assert_close(_through(me, ours), _through(me, theirs))
         spec = get_gpt_decoder_block_spec(_config(me.size), use_transformer_engine=False)
         before = repr(spec)

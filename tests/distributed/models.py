@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
+import overlap
+
 WIDTH, HEAD = 48, 8
 
 
@@ -55,6 +57,14 @@ def blocks(me, inner=96, count=3):
     torch.manual_seed(0)
     model = nn.Sequential(*(Block(inner) for _ in range(count))).to(me.device)
     return model, copy.deepcopy(model)
+
+
+def with_layers(block, sequence_parallel=True, group=None, **keywords):
+    keywords |= {"sequence_parallel": sequence_parallel, "sequence_dim": 1, "group": group}
+    for name in (*COLUMNS, *ROWS):
+        kind = overlap.nn.ColumnParallelLinear if name in COLUMNS else overlap.nn.RowParallelLinear
+        block.set_submodule(name, kind.from_linear(block.get_submodule(name), **keywords))
+    return overlap.nn.sum_gradients(block, group) if sequence_parallel else block
 
 
 def activations(me, length, seed=0):
@@ -116,6 +126,14 @@ def assert_same_gradients(model, reference, tolerance=1e-5):
             assert parameter.grad is None, name
         else:
             assert_near(name, parameter.grad, expected.grad, tolerance)
+
+
+def assert_own_gradients(model, reference, group, tolerance=1e-5):
+    """For parameters that hold this rank's part without saying so."""
+    for (name, own), full in zip(model.named_parameters(), reference.parameters(), strict=True):
+        split = [dim for dim in range(own.dim()) if own.shape[dim] != full.shape[dim]]
+        part = full.grad.chunk(group.size(), *split)[group.rank()] if split else full.grad
+        assert_near(name, own.grad, part, tolerance)
 
 
 def train_on_tokens(model, reference, ids, tolerance=1e-5):
