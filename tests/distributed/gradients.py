@@ -186,6 +186,7 @@ def _every_function(x, up, down, **keywords):
     return rs((mixed + again).tanh(), down.t(), bias=down[:, 0] * 0, **keywords)
 
 
+@pytest.mark.full
 def compiled_calls_equal_eager_ones(me):
     choices = [("torch", None), (overlap.Ring(1), overlap.FP8(fast_accum=True)), ("auto", "mxfp8")]
     for backend, scaling in choices:

@@ -79,6 +79,7 @@ def both_kinds_of_checkpointing_match(me):
         train_on_tokens(model, reference, tokens(me, 13))
 
 
+@pytest.mark.full
 def a_compiled_model_matches(me):
     model, reference = _pair(me, num_hidden_layers=1)
     model.model.layers[0].compile(fullgraph=True, dynamic=True, backend="aot_eager")

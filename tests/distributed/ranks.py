@@ -9,7 +9,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
-LIMIT_SECONDS = 400
+LIMIT_SECONDS = 400 if ON_GPU else 1500  # Eight ranks may have to share two cores.
 
 
 def run(ranks, *arguments, **environment):

@@ -68,7 +68,7 @@ def main(path, *names):
             marks = [mark.name for mark in getattr(scenario, "pytestmark", [])]
             if "gpu" in marks and world.device.type != "cuda":
                 continue
-            watch(300 if "full" in marks else 120, name)
+            watch(600 if "full" in marks else 180, name)
             overlap.configure(timeout=20)
             failure = None
             try:

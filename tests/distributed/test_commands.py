@@ -59,6 +59,7 @@ def test_bench_times_every_precision_for_each_rank_count(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_training_saves_no_more_than_megatron_and_less_than_dtensor(tmp_path):
     options = ["--training", "--rounds=1", "--tokens=64", "--scaling", "bf16", "mxfp8"]
     done, (report,) = command(tmp_path, "bench", *options)

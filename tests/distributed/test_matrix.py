@@ -8,7 +8,7 @@ import pytest
 from overlap.check.cases import all_cases
 from tests.distributed.ranks import ON_GPU, run
 
-RANK_COUNTS = {1: [pytest.mark.full], 2: [], 3: [], 4: [pytest.mark.full], 8: [pytest.mark.full]}
+RANK_COUNTS = {ranks: [] if ranks == 3 else [pytest.mark.full] for ranks in (1, 2, 3, 4, 8)}
 
 
 @pytest.fixture(scope="module")
