@@ -85,7 +85,9 @@ class GradientTrial(Trial):
         return call
 
     def _own_rows(self, whole: Tensor) -> Tensor:
-        return whole.tensor_split(self.size, self._dim)[self.rank]
+        """Those for which this rank has an input."""
+        gathers = self.case.operation == "ag"
+        return whole.tensor_split(self.size, self._dim)[self.rank] if gathers else whole
 
     def _along_tokens(self, whole: Tensor, scaling: Scaling | None) -> Tensor:
         """As a matrix, with each rank's tokens in blocks of their own."""
@@ -117,7 +119,7 @@ class GradientTrial(Trial):
         expected, of_a = {}, []
         for index in range(len(self.weights)):
             for rank in everyone if operation == "ag" else (self.rank,):
-                gradient = effective(incoming(rank, index), for_gradients)
+                gradient = self._own_rows(effective(incoming(rank, index), for_gradients))
                 of_a.append(
                     _product(alpha * gradient, effective(self.weight(rank, index), scaling).t())
                 )
@@ -128,10 +130,11 @@ class GradientTrial(Trial):
             expected[f"bias{index}"] = _sum([(rows.sum(0), rows.abs().sum(0))])
             expected["c"] = _sum([(BETA * own.double(), own.double().abs())])
         if self._through_gathered:
-            of_a += [(each := self._incoming(rank, 1).double(), each.abs()) for rank in everyone]
-        total = _sum(of_a)
-        expected["a"] = Expected(*map(self._own_rows, total)) if operation == "ag" else total
-        return expected
+            of_a += [
+                (each := self._own_rows(self._incoming(rank, 1)).double(), each.abs())
+                for rank in everyone
+            ]
+        return {**expected, "a": _sum(of_a)}
 
     def verify(self, result: Any, kernel: str) -> None:
         scaling, expected = self.precision.scaling, self._expected_gradients()

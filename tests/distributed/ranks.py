@@ -17,13 +17,21 @@ def run(ranks, *arguments, **environment):
     shared = 0 < torch.cuda.device_count() < ranks
     prefix = [ROOT / "launch/share-gpu", str(ranks), str(LIMIT_SECONDS)] if shared else []
     return subprocess.run(
-        [*prefix, sys.executable, *arguments],
+        # Unlike subprocess's own timeout, this also stops the workers.
+        [
+            "timeout",
+            "--verbose",
+            "--kill-after=60",
+            str(LIMIT_SECONDS + 30),
+            *prefix,
+            sys.executable,
+            *arguments,
+        ],
         cwd=ROOT,
         env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=LIMIT_SECONDS + 30,
     )
 
 
