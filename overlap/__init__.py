@@ -8,7 +8,7 @@ from overlap.backends.choice import Explanation
 from overlap.control import close, configure, explain, reserve, synchronize
 from overlap.errors import LibraryError, OverlapError, PeerError, UnsupportedError, WorkspaceError
 from overlap.ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter
-from overlap.options import FP8, MXFP8, CublasMp, Ring
+from overlap.options import FP8, MXFP8, CublasMp, Fused, Ring
 from overlap.quant.quantize import quantize
 from overlap.quant.tensor import QuantizedTensor
 
@@ -19,6 +19,7 @@ __all__ = [
     "MXFP8",
     "CublasMp",
     "Explanation",
+    "Fused",
     "LibraryError",
     "OverlapError",
     "PeerError",

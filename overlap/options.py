@@ -10,6 +10,8 @@ import torch
 from overlap.formats import E4M3, E5M2, check_fp8
 
 CUBLASMP_ALGORITHMS = ("default", "split_p2p", "split_multicast", "no_overlap", "fused")
+TRANSPORTS = ("kernel", "copies")
+TILES = ("128x256", "128x128", "64x128")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,24 @@ class Ring:
     def __post_init__(self) -> None:
         if self.streams not in (1, 2):
             raise ValueError(f"Ring(streams={self.streams!r}): streams must be 1 or 2")
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One persistent GEMM on the ring's buffers.
+
+    Messages leave from inside the "kernel", or as "copies" on the copy engines. `tile` is the rows
+    and columns of the result that one block of threads computes at a time.
+    """
+
+    transport: str = "auto"
+    tile: str = "auto"
+    name: ClassVar[str] = "fused"
+
+    def __post_init__(self) -> None:
+        for field, known in (("transport", TRANSPORTS), ("tile", TILES)):
+            if (value := getattr(self, field)) not in ("auto", *known):
+                raise ValueError(f"unknown {field} {value!r}: choose from auto, {', '.join(known)}")
 
 
 @dataclass(frozen=True)
@@ -49,13 +69,13 @@ class Torch:
     name: ClassVar[str] = "torch"
 
 
-Options = Ring | CublasMp | Torch
-BACKENDS: dict[str, Options] = {options.name: options for options in (Ring(), CublasMp(), Torch())}
+Options = Fused | Ring | CublasMp | Torch
+BACKENDS: dict[str, Options] = {each.name: each for each in (Fused(), Ring(), CublasMp(), Torch())}
 
 
 def backend_options(backend: object) -> Options | None:
     """The options that a `backend` argument stands for; None for "auto"."""
-    if isinstance(backend, (Ring, CublasMp, Torch)):
+    if isinstance(backend, (Fused, Ring, CublasMp, Torch)):
         return backend
     if not isinstance(backend, str):
         raise TypeError(

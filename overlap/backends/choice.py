@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from overlap.backends.base import Backend
 from overlap.backends.cublasmp import CublasMpBackend
+from overlap.backends.fused import FusedBackend
 from overlap.backends.ring import RingBackend
 from overlap.backends.serial import SerialBackend
 from overlap.backends.solo import SoloBackend
@@ -17,6 +18,7 @@ from overlap.options import BACKENDS, Options
 from overlap.problem import Problem
 
 TYPES: dict[str, type[Backend[Any]]] = {
+    "fused": FusedBackend,
     "ring": RingBackend,
     "cublasmp": CublasMpBackend,
     "torch": SerialBackend,
@@ -33,6 +35,7 @@ class Explanation:
     kernel: str
     emulated: bool  # The hardware lacks the operands' format.
     passed_over: dict[str, str]  # The reason, for each of the other backends.
+    transport: str | None = None  # Of "fused": "kernel" or "copies".
 
     def __str__(self) -> str:
         lines = [f"{self.backend}: {self.kernel} ({'emulated' if self.emulated else 'native'})"]
