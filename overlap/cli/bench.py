@@ -24,7 +24,8 @@ def _sizes(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[x×,]", text)))
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
+    """What `shapes_for` and `check_arguments` read, and the number of rounds."""
     parser.add_argument(
         "--preset", nargs="+", choices=MODELS, help="default: llama3-8b, or tiny on the CPU"
     )
@@ -45,6 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: bf16; any of {', '.join(PRECISIONS)}",
     )
     parser.add_argument("--rounds", type=positive(int), default=7, help="default: 7")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shape_arguments(parser)
     parser.add_argument(
         "--skip",
         nargs="+",
@@ -119,7 +124,7 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
         on_gpu = arguments.device != "cpu" and torch.cuda.is_available()
         arguments.preset = ["llama3-8b" if on_gpu else "tiny"]
     shapes_for(arguments, ranks, [])
-    if arguments.training is not None:
+    if getattr(arguments, "training", None) is not None:
         _models_for(arguments, ranks)
 
 
