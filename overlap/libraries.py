@@ -10,7 +10,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from overlap import _C
 from overlap.errors import LibraryError
 
-Version = tuple[int, int, int]
+type Version = tuple[int, int, int]
 
 CUBLASMP_NEEDED: Version = (0, 8, 1)
 NCCL_NEEDED: Version = (2, 29, 2)

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from torch._C._distributed_c10d import (
 
 from overlap.comm.team import Team
 from overlap.errors import WorkspaceError
-
-Value = TypeVar("Value")
 
 
 class SharedBuffer(NamedTuple):
@@ -34,7 +32,7 @@ def allocate(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
     return _allocate_on_host(team, nbytes)
 
 
-def together(team: Team, what: str, attempt: Callable[[], Value]) -> Value:
+def together[Value](team: Team, what: str, attempt: Callable[[], Value]) -> Value:
     """The result of `attempt`, if it succeeds on every rank."""
     results, failure = [], None
     try:

@@ -1,7 +1,7 @@
 """Shards a Hugging Face model in place."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -15,10 +15,8 @@ from overlap.huggingface.inspection import GATE_UP, HEAD_NORMS, LAYER_NORMS, QKV
 from overlap.nn.ranks import Ranks
 from overlap.options import Options, Scaling
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def parallelize(
+def parallelize[Model: nn.Module](
     model: Model,
     mesh: DeviceMesh,
     backend: str | Options = "auto",

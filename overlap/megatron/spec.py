@@ -3,15 +3,13 @@
 import copy
 import dataclasses
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from megatron.core.tensor_parallel import layers as stock
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from overlap.megatron.layers import ColumnParallelLinear, RowParallelLinear
 from overlap.options import Options, Scaling, check_choices
-
-Spec = TypeVar("Spec")
 
 
 class Norm:
@@ -26,7 +24,7 @@ class Norm:
         return norm
 
 
-def convert_spec(
+def convert_spec[Spec](
     spec: Spec,
     backend: str | Options = "auto",
     scaling: str | Scaling | None = None,
