@@ -19,6 +19,8 @@ from torch._C._distributed_c10d import (
 from overlap.comm.team import Team
 from overlap.errors import WorkspaceError
 
+_MFD_CLOEXEC = 1
+
 
 class SharedBuffer(NamedTuple):
     addresses: list[int]  # Of each rank's buffer, as this process maps it.
@@ -45,9 +47,17 @@ def together[Value](team: Team, what: str, attempt: Callable[[], Value]) -> Valu
     return results[0]
 
 
+def _anonymous_file() -> int:
+    # Pythons that are built for an old glibc, such as conda's, lack os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"overlap", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
+
+
 def _allocate_on_host(team: Team, nbytes: int) -> SharedBuffer:
     # The file has no name: it cannot outlive its users, and only our own user can open it.
-    with open(os.memfd_create("overlap"), "r+b") as file:
+    with open(_anonymous_file(), "r+b") as file:
         # Claim the pages now, since running out later would kill the process.
         what = f"allocating {nbytes} bytes"
         together(team, what, lambda: os.posix_fallocate(file.fileno(), 0, nbytes))
