@@ -97,7 +97,9 @@ def with_styles(module: nn.Module, mesh: DeviceMesh, choices: dict[str, Any] | N
             block = overlap.dtensor.SharedGather(*branch.names)
             column = overlap.dtensor.ColwiseParallel(input_layouts=tokens, **choices)
             row = overlap.dtensor.RowwiseParallel(output_layouts=tokens, **choices)
-        stock.parallelize_module(branch, mesh, {**dict.fromkeys(branch.names, column), "out": row})
+        plan = {**dict.fromkeys(branch.names, column), "out": row}
+        # Every rank has the same weights. Scattering them would start NCCL's point-to-point links.
+        stock.parallelize_module(branch, mesh, plan, src_data_rank=None)
         stock.parallelize_module(branch, mesh, block)
     for each in module.modules():
         if isinstance(each, Residual):

@@ -1,7 +1,7 @@
 """Times every backend and peer on one shape, after checking what each returns."""
 
-import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,55 +9,76 @@ import torch.distributed as dist
 from torch import Tensor
 
 import overlap
-from overlap.backends.choice import backend_for, refusal
-from overlap.backends.cublasmp import CublasMpBackend
+from overlap.bench.contenders import (
+    LEFT_OUT,
+    Record,
+    Unavailable,
+    choice_of,
+    explained_call,
+    first_peer_call,
+    verify,
+)
+from overlap.bench.memory import trim_cache
+from overlap.bench.peers import BARE, PEERS, Peers, TorchProduct, is_per_tensor_fp8
 from overlap.bench.shapes import Shape
-from overlap.bench.timer import PATIENCE, Work, measure
+from overlap.bench.timer import CALLS_PER_ROUND, PATIENCE, Work, measure
 from overlap.check.cases import Case
+from overlap.check.operands import in_format
 from overlap.check.precisions import PRECISIONS
 from overlap.check.trial import Trial
-from overlap.check.verdict import Mismatch
 from overlap.comm.collectives import all_gather_into, reduce_scatter_into
-from overlap.comm.operation import Operation
 from overlap.comm.team import team_of
 from overlap.comm.topology import places, shares_gpu
-from overlap.formats import BLOCK
-from overlap.matmul.operand import Operand
-from overlap.matmul.route import Kernel, Route
-from overlap.options import CublasMp, Options
+from overlap.formats import BLOCK, E5M2
+from overlap.matmul.operand import Input
+from overlap.options import Fused, Options
 from overlap.workers import World, watch
 
 BACKENDS: dict[str, str | Options] = {
-    "torch": "torch",
+    "auto": "auto",
+    "fused kernel": Fused("kernel"),
+    "fused copies": Fused("copies"),
     "ring": "ring",
     "cublasmp": "cublasmp",
-    "cublasmp p2p": CublasMp("split_p2p"),
+    "torch": "torch",
 }
 FLOORS = ("gemm", "collective")
-BARE = "bare cublasmp"
-PEERS = ("plain", BARE, "async-TP", "native async-TP")
-NATIVE_ASYNC_TP = "TORCH_SYMM_MEM_ENABLE_NATIVE_ASYNC_TP"
+HOST_FLOOR = "torch.mm"
+MODES = ("eager", "graph", "host")
+FLOPS_PER_ROUND = 8e12  # Over all ranks. Long calls need fewer repeats.
 
 
-class Unavailable(Exception):
-    pass
+class SharedScaleTrial(Trial):
+    """Every rank's `a` has the same per-tensor scale, as the peers' all-gathers require."""
+
+    def as_a(self, values: Tensor, rank: int) -> Input:
+        return in_format(values, self.precision.a, scale=1 / 32)
 
 
-def trial_for(shape: Shape, precision: str, group: Any, world: World, quantise_a: bool) -> Trial:
+def trial_for(
+    shape: Shape,
+    precision: str,
+    group: Any,
+    world: World,
+    quantise_a: bool,
+    kind: type[Trial] = Trial,
+) -> Trial:
     """Weights are quantised beforehand, as a trainer does once a step."""
     formats = PRECISIONS[precision].beforehand(a=quantise_a)
     case = Case(shape.operation, "bench", precision)
-    return Trial(
-        case, group, world.rank, world.size, world.device, shape.sizes(world.size), formats
-    )
+    return kind(case, group, world.rank, world.size, world.device, shape.sizes(world.size), formats)
 
 
 def gemm_alone(shape: Shape, precision: str, device: torch.device) -> Work:
-    """On operands that are already gathered and quantised."""
+    """On operands that are already gathered and quantised. It is torch's, where torch has it."""
     whole = trial_for(shape._replace(operation="gemm"), precision, None, World(0, 1, device), True)
-    a, (b,) = whole.a, whole.weights
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and device.type == "cuda":
-        return lambda: torch.mm(a, b)
+    formats, aligned = whole.precision, shape.n % 16 == shape.k % 16 == 0
+    scaled = is_per_tensor_fp8(formats) and not formats.a.dtype == formats.b.dtype == E5M2
+    if device.type == "cuda" and (
+        not formats.quantised or (scaled and aligned and not whole.explain("local").emulated)
+    ):
+        product = TorchProduct(whole)
+        return partial(product.mm, product.a, product.b)
     return whole.caller("local")
 
 
@@ -78,47 +99,93 @@ def bytes_sent(shape: Shape, trial: Trial, backend: str, emulated: bool) -> int:
 class Comparison:
     def __init__(self, world: World, shape: Shape, precision: str) -> None:
         self._world, self._shape, self._precision = world, shape, precision
-        self._trial = trial_for(shape, precision, None, world, quantise_a=False)
-        self._team = team_of(None)
+        self._fp8 = is_per_tensor_fp8(PRECISIONS[precision])
+        self._facts: Record = {"ranks": world.size, **shape._asdict(), "precision": precision}
+        self._facts |= {"auto": None, "skipped": {}, "emulated": [], "bytes_sent": {}}
 
-    def run(self, rounds: int, left_out: Collection[str] = ()) -> list[dict[str, Any]]:
-        """A record for eager calls, and on a GPU another for graph replay."""
-        shape, trial, world = self._shape, self._trial, self._world
-        contenders = {"gemm": gemm_alone(shape, self._precision, world.device)}
-        contenders["collective"] = self._collective_alone()
-        skipped, emulated, sent = {}, [], {}
-        makers = (self._plain, self._bare_cublasmp, self._async_tp, self._native_async_tp)
-        peers: dict[str, Callable[[], Work]] = dict(zip(PEERS, makers, strict=True))
-        for name in (*BACKENDS, *(() if trial.precision.quantised else peers)):
-            watch(PATIENCE[world.device.type], f"{name} on {shape}")
-            try:
-                if name in left_out:
-                    raise Unavailable("--skip named it")
-                explained = trial.explain(BACKENDS.get(name, "torch"))
-                work = trial.caller(BACKENDS[name]) if name in BACKENDS else peers[name]()
-                trial.verify(work(), explained.kernel)
-            except (Unavailable, overlap.UnsupportedError) as reason:
-                skipped[name] = str(reason)
-                continue
-            except Mismatch as error:
-                raise overlap.OverlapError(f"{name} is wrong on {shape}: {error}") from error
-            contenders[name] = work
-            sent[name] = bytes_sent(shape, trial, name, explained.emulated)
-            emulated += [name] if explained.emulated else []
-        for floor in FLOORS:
-            contenders[floor]()
-        facts = {"ranks": world.size, **shape._asdict(), "precision": self._precision}
-        facts |= {"skipped": skipped, "emulated": emulated, "bytes_sent": sent}
+    def run(
+        self, rounds: int, left_out: Collection[str] = (), modes: Sequence[str] | None = None
+    ) -> list[Record]:
+        """A record for each mode. On a GPU the default is all, with "host" for small shapes."""
+        world, shape = self._world, self._shape
+        if modes is None and world.device.type == "cuda":
+            modes = [mode for mode in MODES if mode != "host" or shape.is_small]
+        floors, contenders = self._checked(left_out)
+        trim_cache(world)
+        flops = 2 * shape.m * shape.n * shape.k * world.size
+        calls = max(2, min(CALLS_PER_ROUND, round(FLOPS_PER_ROUND / max(1, flops))))
         records = []
-        for mode in ("eager", "graph") if world.device.type == "cuda" else ("eager",):
-            times = measure(world, contenders, rounds, graph=mode == "graph")
-            records.append({**facts, "mode": mode, "microseconds": times})
+        for mode in modes or ["eager"]:
+            beside = {HOST_FLOOR: self._torch_mm()} if mode == "host" else floors
+            for work in beside.values():
+                work()
+            times = measure(
+                world,
+                beside | contenders,
+                rounds,
+                mode == "graph",
+                host=mode == "host",
+                calls=calls,
+            )
+            records.append({**self._facts, "mode": mode, "microseconds": times})
         overlap.synchronize()
+        trim_cache(world)
         return records
 
-    def _collective_alone(self) -> Work:
-        shape, trial = self._shape, self._trial
-        device, size = self._world.device, self._world.size
+    def _checked(self, left_out: Collection[str]) -> tuple[dict[str, Work], dict[str, Work]]:
+        """The floors and the contenders. All share one reference, which is freed on return."""
+        world, shape, facts = self._world, self._shape, self._facts
+        watch(PATIENCE[world.device.type], f"making the operands of {shape}")
+        kind = SharedScaleTrial if self._fp8 else Trial
+        trial = trial_for(shape, self._precision, None, world, self._fp8, kind)
+        floors = {"gemm": gemm_alone(shape, self._precision, world.device)}
+        if "collective" not in left_out:
+            floors["collective"] = self._collective_alone(trial)
+        contenders = {}
+        for name in (*BACKENDS, *PEERS):
+            # A first call may compile kernels, on every rank at once.
+            watch(2 * PATIENCE[world.device.type], f"{name} on {shape}")
+            try:
+                if name in left_out:
+                    raise Unavailable(LEFT_OUT)
+                self._refuse_what_hangs(name)
+                work, explained = explained_call(trial, BACKENDS.get(name, "torch"))
+                if name in PEERS:
+                    work, result = first_peer_call(world, partial(self._start_peer, trial, name))
+                else:
+                    result = work()
+            except Unavailable as reason:
+                facts["skipped"][name] = str(reason)
+                continue
+            verify(trial, result, explained.kernel, f"{name} on {shape}")
+            contenders[name] = work
+            backend = explained.backend
+            facts["bytes_sent"][name] = bytes_sent(shape, trial, backend, explained.emulated)
+            facts["emulated"] += [name] if explained.emulated else []
+            if name == "auto":
+                facts["auto"] = choice_of(explained)
+        return floors, contenders
+
+    def _start_peer(self, trial: Trial, name: str) -> tuple[Work, object]:
+        work = Peers(trial, self._shape).work(name)
+        return work, work()
+
+    def _refuse_what_hangs(self, name: str) -> None:
+        world, on_cublasmp = self._world, name in ("cublasmp", *BARE)
+        risky = on_cublasmp and self._fp8 and self._shape.operation == "ar" and world.size > 4
+        if risky and shares_gpu(places(team_of(None), world.device)):
+            raise Unavailable("its FP8 all-reduce hangs when this many ranks share a GPU")
+
+    def _torch_mm(self) -> Work:
+        shape, dtype = self._shape, PRECISIONS[self._precision].source
+        a, weight = (
+            torch.randn(rows, shape.k, dtype=dtype, device=self._world.device)
+            for rows in (shape.m, shape.n)
+        )
+        return partial(torch.mm, a, weight.t())
+
+    def _collective_alone(self, trial: Trial) -> Work:
+        shape, device, size = self._shape, self._world.device, self._world.size
         if shape.operation == "ag":
             count = bytes_sent(shape, trial, "torch", False) // max(1, size - 1)
             whole = torch.ones(size * count, dtype=torch.uint8, device=device)
@@ -129,81 +196,3 @@ class Comparison:
             return lambda: dist.all_reduce(partial)
         share = partial[: shape.m // size].clone()
         return lambda: reduce_scatter_into(share, partial)
-
-    def _operands(self) -> tuple[Tensor, Tensor]:
-        a, (b,) = self._trial.a, self._trial.weights
-        assert isinstance(a, Tensor) and isinstance(b, Tensor)
-        return a, b
-
-    def _plain(self) -> Work:
-        """What a user would write with torch alone."""
-        (a, b), shape, size = self._operands(), self._shape, self._world.size
-
-        def gather() -> Tensor:
-            all_gather_into(whole := a.new_empty(shape.m, shape.k), a)
-            return torch.mm(whole, b)
-
-        def scatter() -> Tensor:
-            reduce_scatter_into(share := a.new_empty(shape.m // size, shape.n), torch.mm(a, b))
-            return share
-
-        def reduce() -> Tensor:
-            dist.all_reduce(total := torch.mm(a, b))
-            return total
-
-        return {"ag": gather, "rs": scatter, "ar": reduce}[shape.operation]
-
-    def _require(self, backend: str) -> None:
-        if self._world.device.type != "cuda" or self._world.size == 1:
-            raise Unavailable("it needs two or more ranks on GPUs")
-        if reason := refusal(self._team, self._world.device, backend):
-            raise Unavailable(reason)
-
-    def _bare_cublasmp(self) -> Work:
-        """The library call under "cublasmp", with no checks and a ready output."""
-        self._require("cublasmp")
-        (a, b), shape = self._operands(), self._shape
-        if shape.n % 8 or shape.k % 8:
-            raise Unavailable("n and k would need padding")
-        backend = backend_for(self._team, self._world.device, CublasMp())
-        assert isinstance(backend, CublasMpBackend)
-        operation = Operation(1 + ("ag", "rs", "ar").index(shape.operation))
-        out = a.new_empty(shape.m // (self._world.size if shape.operation == "rs" else 1), shape.n)
-        route = Route(Kernel.PLAIN, a.dtype)
-        call = backend.bind(operation, route, "default", out, Operand(a), Operand(b.t()))
-
-        def work() -> Tensor:
-            call()
-            return out
-
-        return work
-
-    def _async_tp(self) -> Work:
-        self._require("ring")
-        if self._shape.operation == "ar":
-            raise Unavailable("it has no all-reduce")
-        import torch.distributed._symmetric_memory  # Registers the operators.
-
-        (a, b), name, operators = self._operands(), self._team.group.group_name, torch.ops.symm_mem
-        if self._shape.operation == "rs":
-            return lambda: operators.fused_matmul_reduce_scatter(a, b, "sum", 0, name)
-        return lambda: operators.fused_all_gather_matmul(a, [b], 0, name, return_A=False)[1][0]
-
-    def _native_async_tp(self) -> Work:
-        usual, shape, size = self._async_tp(), self._shape, self._world.size
-        applies = shape.operation == "ag" and 2048 < shape.m <= 4096 and shape.m // size % size == 0
-        if not applies or self._trial.dtype != torch.bfloat16:
-            raise Unavailable(
-                "torch takes this path only for BF16 all-gathers of 2049 to 4096 rows"
-            )
-        if shares_gpu(places(self._team, self._world.device)):
-            raise Unavailable("it deadlocks on a shared GPU, where its copies need its GEMM's SMs")
-
-        def work() -> object:
-            os.environ[NATIVE_ASYNC_TP] = "1"
-            try:
-                return usual()
-            finally:
-                del os.environ[NATIVE_ASYNC_TP]
-
-        return work

@@ -1,45 +1,26 @@
 """Casts and local products on a whole GPU, each beside its baseline and its target."""
 
 import importlib.util
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 import overlap
-from overlap.bench.timer import Work, measure
+from overlap.bench import fused_gemm
+from overlap.bench.contest import Baseline, Contest, random_matrix
+from overlap.bench.timer import Work
 from overlap.check.operands import effective
 from overlap.formats import E4M3
 from overlap.matmul.operand import Input
-from overlap.workers import World
 
 CAST_SHAPES = [(256, 1024), (2048, 4096), (8192, 4096), (16384, 8192), (12000, 5120)]
 # M, N, K of Llama-3 70B's MLP on 8 ranks, and of 8B's on 2.
 MLP_SHAPES = [(8192, 7168, 8192), (8192, 8192, 3584), (4096, 14336, 4096), (4096, 4096, 7168)]
 VECTOR_SHAPES = [(1, 28672, 8192), (16, 28672, 8192), (1, 8192, 28672), (8, 14336, 4096)]
-NO_TORCHAO = "torchao is not installed"
-
-
-class Baseline(NamedTuple):
-    name: str
-    work: Work | None  # None without torchao.
-    target: float | None  # For its time over ours.
-    time_factor: float = 1.0  # Brings it to the same number of bytes.
-
-
-class Contest(NamedTuple):
-    label: str
-    shape: tuple[int, ...]
-    ours: Work
-    baselines: list[Baseline]
-    modes: tuple[str, ...] = ("graph",)
-
-
-def _random(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+DEFAULT_GROUPS = ("casts", "products", "vectors", "fused")
+GROUPS = (*DEFAULT_GROUPS, "tiles")
 
 
 def _torchao() -> Any:
@@ -54,7 +35,7 @@ def _compiled(function: Callable[..., object]) -> Callable[..., object]:
 
 
 def _casts(rows: int, cols: int) -> Iterator[Contest]:
-    x, mx = _random(rows, cols), _torchao()
+    x, mx = random_matrix(rows, cols), _torchao()
     copy, large = partial(torch.empty_like(x).copy_, x), x.nbytes >= 64 << 20
     for label, dims, target in (
         ("rows", [-1], 0.92),
@@ -85,7 +66,7 @@ def _checked_gemm(a: Input, b: Input, scaling: Any = None) -> Work:
 
 
 def _products(m: int, n: int, k: int) -> Iterator[Contest]:
-    x, weight, mx = _random(m, k), _random(n, k), _torchao()
+    x, weight, mx = random_matrix(m, k), random_matrix(n, k), _torchao()
     a, b = overlap.quantize(x, "fp8"), overlap.quantize(weight, "fp8").t()
     for label, fast in (("FP8 gemm", False), ("FP8 gemm, fast accumulation", True)):
         operands = (a.data, b.data, a.scales, b.scales)
@@ -117,7 +98,7 @@ def _products(m: int, n: int, k: int) -> Iterator[Contest]:
 
 
 def _vectors(m: int, n: int, k: int) -> Iterator[Contest]:
-    x, weight = _random(m, k), _random(n, k)
+    x, weight = random_matrix(m, k), random_matrix(n, k)
     for label, matrix, scaling in (
         ("FP8", weight.t(), "fp8"),
         ("FP8 stored k × n", weight.t().contiguous(), "fp8"),
@@ -128,31 +109,15 @@ def _vectors(m: int, n: int, k: int) -> Iterator[Contest]:
         yield Contest(f"few BF16 rows × {label}", (m, n, k), _checked_gemm(x, b), [baseline])
 
 
-def groups() -> list[Callable[[], Iterator[Contest]]]:
-    """Each makes its tensors only when it is called."""
-    return [
-        *(partial(_casts, *shape) for shape in CAST_SHAPES),
-        *(partial(_products, *shape) for shape in MLP_SHAPES),
-        *(partial(_vectors, *shape) for shape in VECTOR_SHAPES),
-    ]
-
-
-def run(device: torch.device, contest: Contest, rounds: int) -> Iterator[dict[str, Any]]:
-    contenders = {"ours": contest.ours}
-    contenders |= {each.name: each.work for each in contest.baselines if each.work}
-    for work in contenders.values():
-        work()
-    timed = {
-        m: measure(World(0, 1, device), contenders, rounds, m == "graph") for m in contest.modes
+def groups(names: Collection[str]) -> list[Callable[[], Iterator[Contest]]]:
+    """Each makes its tensors only when it is called. "tiles" includes "fused"."""
+    fused = partial(fused_gemm.contests, each_tile="tiles" in names)
+    every: dict[str, list[Callable[[], Iterator[Contest]]]] = {
+        "casts": [partial(_casts, *shape) for shape in CAST_SHAPES],
+        "products": [partial(_products, *shape) for shape in MLP_SHAPES],
+        "vectors": [partial(_vectors, *shape) for shape in VECTOR_SHAPES],
+        "tiles" if "tiles" in names else "fused": [
+            partial(fused, each) for each in fused_gemm.SHAPES
+        ],
     }
-    for (mode, times), baseline in itertools.product(timed.items(), contest.baselines):
-        theirs = times[baseline.name] * baseline.time_factor if baseline.work else None
-        yield {
-            "label": contest.label,
-            "shape": contest.shape,
-            "mode": mode,
-            "microseconds": {"ours": times["ours"], "baseline": theirs},
-            "baseline": baseline.name,
-            "target": baseline.target,
-            "skipped": None if baseline.work else NO_TORCHAO,
-        }
+    return [group for name, listed in every.items() if name in names for group in listed]

@@ -1,9 +1,11 @@
-"""How much memory a training step holds."""
+"""How much memory a training step holds, and how much a benchmark keeps cached."""
 
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+
+from overlap.workers import World
 
 
 def _storage(tensor: Tensor) -> tuple[int, int]:
@@ -35,3 +37,12 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
     before = torch.cuda.memory_allocated(device)
     step()
     return torch.cuda.max_memory_allocated(device) - before
+
+
+def trim_cache(world: World) -> None:
+    """Ranks that share a GPU cannot free each other's caches, where dead graphs' pools pile up."""
+    if world.device.type == "cuda":
+        share = torch.cuda.get_device_properties(world.device).total_memory / world.size
+        if torch.cuda.memory_reserved(world.device) > share / 4:  # Refilling it is slow.
+            torch.cuda.empty_cache()
+        world.barrier()

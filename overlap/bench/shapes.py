@@ -18,6 +18,11 @@ class Shape(NamedTuple):
     def sizes(self, ranks: int) -> tuple[int, int, int]:
         return self.m // ranks, self.n, self.k
 
+    @property
+    def is_small(self) -> bool:
+        """Up to 2048 tokens and a hidden size of 1536, where overheads rule."""
+        return self.m <= 2048 and (self.k if self.operation == "ag" else self.n) <= 1536
+
 
 class Model(NamedTuple):
     tokens: int

@@ -1,70 +1,41 @@
-"""The slow-link rig: one real rank on a whole GPU, with stand-in peers in pinned host memory.
+"""The slow-link rig: how much of a transfer over PCIe hides behind its GEMM."""
 
-The product's own schedule runs on a transport whose messages cross PCIe in both directions, so
-copy engines and back-pressure are real.
-"""
-
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-import overlap
 from overlap import _C
 from overlap.bench.comparison import bytes_sent, gemm_alone, trial_for
+from overlap.bench.contenders import (
+    LEFT_OUT,
+    Record,
+    Unavailable,
+    choice_of,
+    explained_call,
+    verify,
+)
 from overlap.bench.shapes import Shape
+from overlap.bench.stand_ins import RANKS, SlowLink, StandInGroup
 from overlap.bench.timer import Work, measure
 from overlap.bench.training import expect_near, forward_and_backward
 from overlap.check.trial import FUNCTIONS, Trial
-from overlap.check.verdict import Mismatch
-from overlap.comm.link import Link
-from overlap.comm.memory import SharedBuffer
 from overlap.comm.operation import Operation
-from overlap.comm.team import TEAMS, Team
+from overlap.options import Fused, Options
 from overlap.plan.program import Builder
 from overlap.workers import World
 
-RANKS = 8
+BACKENDS: dict[str, str | Options] = {
+    "ring": "ring",
+    "fused copies": Fused("copies"),
+    "auto": "auto",
+}
 NVLINK_OVER_PCIE = 7
 POISON = 0xFF
 MLP_TRANSFERS = 5  # Two forward; backward, their mirrors and the input again.
-
-
-class SlowLink(Link):
-    transport: _C.SlowLinkTransport
-
-    def _connect(self) -> _C.Transport:
-        self._flags = torch.zeros(_C.CONTROL_BYTES, dtype=torch.uint8, device=self.device)
-        return _C.SlowLinkTransport(self.team.size, self._flags.data_ptr(), *self._cuda_parts())
-
-    def _meet(self) -> None:
-        """The stand-ins are always ready."""
-
-    def _allocate_inbox(self, slot_bytes: int) -> SharedBuffer:
-        self.inbox = torch.empty(self.team.size, slot_bytes, dtype=torch.uint8, device=self.device)
-        self.outbound, self.inbound = (
-            torch.empty_like(self.inbox, device="cpu", pin_memory=True) for _ in range(2)
-        )
-        self.let_cross(slot_bytes)
-        peers = [self.outbound.data_ptr()] * (self.team.size - 1)
-        return SharedBuffer([self.inbox.data_ptr(), *peers], None)
-
-    def let_cross(self, nbytes: int) -> None:
-        """Only the first `nbytes` of each message cross the link from now on."""
-        buffers = (self.outbound.data_ptr(), self.inbound.data_ptr(), self.inbox.data_ptr())
-        self.transport.set_route(buffers[0], buffers[1], buffers[2], self.inbox.shape[1], nbytes)
-
-
-class StandInGroup:
-    """Passed as `group`, it sends the "ring" backend over the slow link."""
-
-    def __init__(self, device: torch.device) -> None:
-        team = TEAMS[self] = Team(self, dist.HashStore(), list(range(RANKS)), 0, timeout=10)
-        team.once(("refusal", "ring", device), lambda: None)
-        self.link = team.once(("link", device), lambda: SlowLink(team, device))
 
 
 def _record_peers(trial: Trial, group: StandInGroup) -> None:
@@ -102,52 +73,82 @@ def _open(link: SlowLink, message: int, form: str) -> int:
 
 
 def _timed(
-    link: SlowLink, works: dict[str, Work], facts: dict[str, Any], rounds: int
-) -> list[dict[str, Any]]:
+    link: SlowLink,
+    floors: dict[str, Work],
+    contenders: dict[str, Work],
+    facts: Record,
+    rounds: int,
+    modes: Collection[str],
+) -> list[Record]:
+    for work in floors.values():
+        work()
     records = []
-    for mode in ("eager", "graph"):
-        times = measure(World(0, 1, link.device), works, rounds, graph=mode == "graph")
+    for mode in modes:
+        times = measure(World(0, 1, link.device), floors | contenders, rounds, mode == "graph")
         apart = (times["gemm"], times["transfer"])
-        hidden = (sum(apart) - times["ring"]) / min(apart)
-        records.append({**facts, "mode": mode, "microseconds": times, "hidden": hidden})
+        record = {**facts, "mode": mode, "microseconds": times}
+        record["hidden"] = {name: (sum(apart) - times[name]) / min(apart) for name in contenders}
+        record["over_floor"] = {name: times[name] / max(apart) for name in contenders}
+        records.append(record)
     link.raise_fault()
     return records
 
 
 def run(
-    device: torch.device, shape: Shape, precision: str, form: str, rounds: int
-) -> list[dict[str, Any]]:
+    device: torch.device,
+    shape: Shape,
+    precision: str,
+    form: str,
+    rounds: int,
+    left_out: Collection[str],
+    modes: Collection[str],
+) -> list[Record]:
     group = StandInGroup(device)
     link = group.link
     trial = trial_for(shape, precision, group, World(0, RANKS, device), quantise_a=True)
+    facts: Record = {"ranks": RANKS, **shape._asdict(), "precision": precision, "form": form}
+    facts |= {"auto": None, "skipped": {}, "emulated": trial.explain("ring").emulated}
+    contenders, kernels = {}, {}
+    for name, backend in BACKENDS.items():
+        try:
+            if name in left_out:
+                raise Unavailable(LEFT_OUT)
+            work, explained = explained_call(trial, backend)
+            if name == "auto":
+                facts["auto"] = choice_of(explained)
+            if explained.transport == "kernel":
+                raise Unavailable('it takes the transport "kernel", and the stand-ins need copies')
+        except Unavailable as reason:
+            facts["skipped"][name] = str(reason)
+            continue
+        work()  # The inbox must have its final size before it holds the peers' messages.
+        link.synchronize()
+        contenders[name], kernels[name] = work, explained.kernel
+
     _record_peers(trial, group)
     message = bytes_sent(shape, trial, "ring", False) // (RANKS - 1)
     crossing = _open(link, message, form)
-
-    rings = {"ring": trial.caller("ring"), "one stream": trial.caller(overlap.Ring(streams=1))}
-    explained = trial.explain("ring")
-    for name, work in rings.items():
+    for name, work in contenders.items():
         link.inbox[:, :crossing] = POISON
-        try:
-            trial.verify(work(), explained.kernel)
-        except Mismatch as error:
-            raise overlap.OverlapError(f"{name} is wrong on {shape}: {error}") from error
+        verify(trial, work(), kernels[name], f"{name} on {shape}")
     floors = {"gemm": gemm_alone(shape, precision, device)}
     floors["transfer"] = _transfer_alone(link, message)
-    for work in floors.values():
-        work()
-    facts = {"ranks": RANKS, **shape._asdict(), "precision": precision, "form": form}
-    facts |= {"emulated": explained.emulated, "bytes_sent": min(message, crossing) * (RANKS - 1)}
-    return _timed(link, floors | rings, facts, rounds)
+    facts["bytes_sent"] = min(message, crossing) * (RANKS - 1)
+    return _timed(link, floors, contenders, facts, rounds, modes)
 
 
 def run_mlp(
-    device: torch.device, shapes: list[Shape], form: str, rounds: int
-) -> list[dict[str, Any]]:
+    device: torch.device,
+    shapes: list[Shape],
+    form: str,
+    rounds: int,
+    left_out: Collection[str],
+    modes: Collection[str],
+) -> list[Record]:
     """Forward plus backward in BF16. A stand-in sends the same rows in all five transfers."""
     up, down = shapes
     group, rows = StandInGroup(device), up.m // RANKS
-    link, ring = group.link, {"group": group, "backend": "ring"}
+    link = group.link
 
     def random(*shape: int, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, device=device) * scale).bfloat16()
@@ -161,20 +162,30 @@ def run_mlp(
         gate = functional.silu(hidden[:, : down.k])
         return second(gate if up.n == down.k else gate * hidden[:, down.k :], weights[1].t())
 
-    gather, scatter = (partial(FUNCTIONS[each.operation], **ring) for each in (up, down))
-    overlapped = partial(forward_and_backward, partial(mlp, gather, scatter), [x, *weights], given)
+    def step_on(backend: str | Options) -> partial[list[Tensor]]:
+        gather, scatter = (
+            partial(FUNCTIONS[each.operation], group=group, backend=backend) for each in shapes
+        )
+        return partial(forward_and_backward, partial(mlp, gather, scatter), [x, *weights], given)
+
+    # "auto" could take the transport "kernel" for any of the five, which the stand-ins lack.
+    names = [name for name in BACKENDS if name != "auto"]
+    steps = {name: step_on(BACKENDS[name]) for name in names if name not in left_out}
     whole_x, whole_given = (torch.cat([own.detach(), *theirs]) for own in (x, given))
     leaves = [whole_x.requires_grad_(), *weights]
     alone = partial(forward_and_backward, partial(mlp, torch.mm, torch.mm), leaves, whole_given)
     expected = alone()
     expected[:2] = (summand[:rows] + theirs.float().sum(0) for summand in expected[:2])
 
-    overlapped()
-    link.synchronize()
+    for step in steps.values():
+        step()
+        link.synchronize()
+    link.reserve(x.nbytes)
     link.inbound[1:, : x.nbytes] = theirs.flatten(1).view(torch.uint8)
     crossing = _open(link, x.nbytes, form)
-    link.inbox[:, :crossing] = POISON
-    expect_near("ring", overlapped(), expected, 0.02)
+    for name, step in steps.items():
+        link.inbox[:, :crossing] = POISON
+        expect_near(name, step(), expected, 0.02)
     transfer = _transfer_alone(link, x.nbytes)
 
     def transfers() -> None:
@@ -182,6 +193,7 @@ def run_mlp(
             transfer()
 
     facts = {"ranks": RANKS, **up._replace(operation="mlp", label="and backward")._asdict()}
-    facts |= {"precision": "bf16", "form": form, "emulated": False}
+    facts |= {"precision": "bf16", "form": form, "emulated": False, "auto": None}
+    facts["skipped"] = {name: LEFT_OUT for name in names if name in left_out}
     facts["bytes_sent"] = MLP_TRANSFERS * min(x.nbytes, crossing) * (RANKS - 1)
-    return _timed(link, {"gemm": alone, "transfer": transfers, "ring": overlapped}, facts, rounds)
+    return _timed(link, {"gemm": alone, "transfer": transfers}, {**steps}, facts, rounds, modes)

@@ -13,12 +13,23 @@ CALLS_PER_ROUND = 8
 PATIENCE = {"cuda": 30, "cpu": 3600}  # Seconds.
 
 
-def _repeated(work: Work) -> Work:
+def _repeated(work: Work, count: int) -> Work:
     def calls() -> None:
-        for _ in range(CALLS_PER_ROUND):
+        for _ in range(count):
             work()
 
     return calls
+
+
+def _host_seconds(work: Work, device: torch.device) -> float:
+    """A round is too short to fill the launch queue, so the host never waits for a GPU in it."""
+    with torch.no_grad():
+        began = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - began
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return seconds
 
 
 def _seconds(work: Work, device: torch.device) -> float:
@@ -35,10 +46,17 @@ def _seconds(work: Work, device: torch.device) -> float:
 
 
 def measure(
-    world: World, contenders: Mapping[str, Work], rounds: int, graph: bool = False
+    world: World,
+    contenders: Mapping[str, Work],
+    rounds: int,
+    graph: bool = False,
+    *,
+    host: bool = False,
+    calls: int = CALLS_PER_ROUND,
 ) -> dict[str, float]:
-    """Each contender has run once before."""
-    batches = {name: _repeated(work) for name, work in contenders.items()}
+    """Each contender has run once before. With `host`, only the time to enqueue counts."""
+    seconds_of = _host_seconds if host else _seconds
+    batches = {name: _repeated(work, calls) for name, work in contenders.items()}
     if graph:
         batches = {name: captured(batch)[0].replay for name, batch in batches.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -49,8 +67,8 @@ def measure(
             watch(PATIENCE[world.device.type], f"timing {name}, {'replayed' if graph else 'eager'}")
             world.barrier()
             contenders[name]()  # Lines the ranks up on the device, and is not timed.
-            samples[name].append(_seconds(batches[name], world.device))
+            samples[name].append(seconds_of(batches[name], world.device))
     medians = {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
     ranks = world.gather(medians)
     unwatch()
-    return {name: max(rank[name] for rank in ranks) / CALLS_PER_ROUND * 1e6 for name in names}
+    return {name: max(rank[name] for rank in ranks) / calls * 1e6 for name in names}

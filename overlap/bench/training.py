@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import overlap
 from overlap.backends.choice import refusal
-from overlap.bench.comparison import Unavailable
-from overlap.bench.memory import peak_bytes, saved_bytes
+from overlap.bench.contenders import LEFT_OUT, Record, Unavailable, first_peer_call
+from overlap.bench.memory import peak_bytes, saved_bytes, trim_cache
 from overlap.bench.shapes import Model
 from overlap.bench.timer import PATIENCE, Work, measure
 from overlap.check.precisions import PRECISIONS
@@ -20,12 +20,15 @@ from overlap.comm.team import team_of
 from overlap.workers import World, watch
 
 PARTS = ("mlp", "block")
+NAMED_BACKENDS = ("overlap.nn ring", "overlap.nn cublasmp")  # The others leave it to "auto".
 OURS = (
-    *("overlap.nn", "overlap.nn ring", "overlap.nn cublasmp"),
+    *("overlap.nn", *NAMED_BACKENDS),
     *("overlap.dtensor", "overlap.dtensor compiled", "overlap.megatron"),
 )
 PEERS = ("DTensor", "async-TP", "Megatron-Core")
+COMPILED = ("overlap.dtensor compiled", "async-TP")
 COMPILE_SECONDS = 300
+FIRST_CALL_SECONDS = 60  # Imports, and our own kernels.
 
 
 def _arrived(tensor: Any) -> Any:
@@ -51,6 +54,21 @@ def expect_near(
             raise overlap.OverlapError(f"{what} is wrong: a relative error of {error:.2g}")
 
 
+def _compiled(module: nn.Module, pipelined: bool) -> Any:
+    from torch._inductor import config
+
+    config.compile_threads = (
+        1  # Or every rank starts a process for each core, to build few kernels.
+    )
+    # The outermost module's hooks run outside the graph, where their gather could not be fused.
+    return torch.compile(
+        nn.Sequential(module),
+        fullgraph=True,
+        dynamic=False,
+        options={"_micro_pipeline_tp": pipelined},
+    )
+
+
 class Training:
     def __init__(self, world: World, label: str, model: Model, part: str, precision: str) -> None:
         from overlap.bench import blocks  # DTensor is slow to import.
@@ -73,12 +91,12 @@ class Training:
     def _sharded(self, name: str) -> nn.Module:
         world, (interface, _, variant) = self._world, name.partition(" ")
         choices: dict[str, Any] = {"scaling": self._scaling} if name in OURS else {}
-        compiled = variant == "compiled" or name == "async-TP"
+        compiled = name in COMPILED
         if name in PEERS and self._scaling:
             raise Unavailable("it has no such scaling")
         if compiled and (world.device.type != "cuda" or world.size == 1):
             raise Unavailable("it needs two or more ranks on GPUs")
-        if variant in ("ring", "cublasmp") or name == "async-TP":
+        if name in NAMED_BACKENDS or name == "async-TP":
             choices["backend"] = variant or "ring"
             if reason := refusal(team_of(None), world.device, choices["backend"]):
                 raise Unavailable(reason)
@@ -93,11 +111,7 @@ class Training:
             from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
             enable_symm_mem_for_group(self._mesh.get_group().group_name)  # Deprecated, yet needed.
-        if compiled:
-            module = torch.compile(  # type: ignore[assignment]
-                module, fullgraph=True, dynamic=False, options={"_micro_pipeline_tp": name in PEERS}
-            )
-        return module
+        return _compiled(module, pipelined=name in PEERS) if compiled else module
 
     def _megatron(self, name: str) -> Any:
         if not find_spec("megatron") or self._world.size == 1:
@@ -123,19 +137,24 @@ class Training:
     def _saved(self, module: nn.Module) -> int:
         return saved_bytes(lambda: _arrived(module(self._x)), module.parameters())
 
-    def run(self, rounds: int, left_out: Collection[str] = ()) -> dict[str, Any]:
+    def _started(self, name: str) -> tuple[nn.Module, Work, list[Tensor]]:
+        module = self._sharded(name)
+        work = partial(forward_and_backward, module, [self._x, *module.parameters()], self._given)
+        return module, work, work()[:2]
+
+    def run(self, rounds: int, left_out: Collection[str] = ()) -> Record:
         world, contenders, skipped, memory = self._world, {}, {}, {}
         torch.compiler.reset()
+        trim_cache(world)
         for name in (*OURS, *PEERS):
-            watch(PATIENCE[world.device.type] + COMPILE_SECONDS, name)
+            seconds = COMPILE_SECONDS if name in COMPILED else FIRST_CALL_SECONDS
+            watch(PATIENCE[world.device.type] + seconds, name)
             try:
                 if name in left_out:
-                    raise Unavailable("--skip named it")
-                module = self._sharded(name)
-                work = partial(
-                    forward_and_backward, module, [self._x, *module.parameters()], self._given
-                )
-                expect_near(name, work()[:2], self._expected, 0.2 if self._scaling else 0.03)
+                    raise Unavailable(LEFT_OUT)
+                start = partial(self._started, name)
+                module, work, results = first_peer_call(world, start) if name in PEERS else start()
+                expect_near(name, results, self._expected, 0.2 if self._scaling else 0.03)
                 if name == "async-TP":
                     self._require_fusion(work)
             except Unavailable as reason:

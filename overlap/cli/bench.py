@@ -4,13 +4,17 @@ import argparse
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 
 import overlap
-from overlap.bench import kernels, slow_link, tables, training
-from overlap.bench.comparison import BACKENDS, PEERS, Comparison
+from overlap.bench import contest, fused_gemm, kernels, plots, reports, slow_link, training
+from overlap.bench.columns import NAMES, left_out
+from overlap.bench.comparison import MODES, Comparison
+from overlap.bench.contenders import Record
 from overlap.bench.shapes import MODELS, WIDENED, Model, Shape
 from overlap.check.precisions import PRECISIONS
 from overlap.cli.common import Report, positive, progress, rig_of
@@ -50,18 +54,10 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_arguments(parser)
-    parser.add_argument(
-        "--skip",
-        nargs="+",
-        choices=[
-            name
-            for name in dict.fromkeys((*BACKENDS, *PEERS, *training.OURS, *training.PEERS))
-            if name != "torch"
-        ],
-        default=[],
-        metavar="NAME",
-        help="leave out these columns",
-    )
+    for flag, effect in (("--skip", "leave out these columns"), ("--only", "time only these")):
+        parser.add_argument(flag, nargs="+", choices=NAMES, default=[], metavar="NAME", help=effect)
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all that apply")
+    parser.add_argument("--plot", type=Path, metavar="FOLDER", help="draw the comparison here")
     parser.add_argument(
         "--training",
         nargs="*",
@@ -75,11 +71,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("widened", "scaled"),
         help="measure overlap with one GPU and stand-in peers behind PCIe (default: both forms)",
     )
-    rigs.add_argument("--kernels", action="store_true", help="time casts and local GEMMs instead")
+    rigs.add_argument(
+        "--kernels",
+        nargs="*",
+        choices=kernels.GROUPS,
+        help="time casts and local GEMMs instead (default: all but tiles)",
+    )
+    rigs.add_argument(
+        "--from",
+        dest="saved",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="time nothing: print and plot these --json files together",
+    )
 
 
 def compares(arguments: argparse.Namespace) -> bool:
-    return arguments.slow_link is None and not arguments.kernels
+    return arguments.slow_link is None and arguments.kernels is None and not arguments.saved
 
 
 def shapes_for(arguments: argparse.Namespace, ranks: int, default: list[Shape]) -> list[Shape]:
@@ -120,47 +129,57 @@ def _models_for(arguments: argparse.Namespace, ranks: int) -> dict[str, Model]:
 
 def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
     """Of a comparison. It also fills in the default preset."""
+    on_gpu = arguments.device != "cpu" and torch.cuda.is_available()
     if not arguments.shape and not arguments.preset:
-        on_gpu = arguments.device != "cpu" and torch.cuda.is_available()
         arguments.preset = ["llama3-8b" if on_gpu else "tiny"]
     shapes_for(arguments, ranks, [])
-    if getattr(arguments, "training", None) is not None:
+    if "training" not in arguments:  # The command has only the shape options.
+        return
+    if "graph" in (arguments.modes or ()) and not on_gpu:
+        raise overlap.UnsupportedError("--modes graph needs a GPU")
+    if arguments.training is not None:
         _models_for(arguments, ranks)
+        if arguments.plot or set(arguments.modes or ()) - {"eager"}:
+            raise overlap.OverlapError("--training has only the mode eager, and no --plot")
+        if left_out(arguments.skip, arguments.only) >= {*training.OURS, *training.PEERS}:
+            raise overlap.OverlapError("--skip and --only leave --training nothing to time")
+    if arguments.plot:
+        plots.prepare(arguments.plot)
 
 
-def _train(arguments: argparse.Namespace, world: World) -> list[tables.Record]:
+def _train(arguments: argparse.Namespace, world: World) -> Iterator[list[Record]]:
     models, parts = _models_for(arguments, world.size), arguments.training or training.PARTS
     runs = list(itertools.product(models, parts, arguments.scaling))
-    return [
-        training.Training(world, name, models[name], *run).run(arguments.rounds, arguments.skip)
-        for name, *run in progress(runs, len(runs), "Timing", world.rank == 0)
-    ]
+    skipped = left_out(arguments.skip, arguments.only)
+    for name, *run in progress(runs, len(runs), "Timing", world.rank == 0):
+        yield [training.Training(world, name, models[name], *run).run(arguments.rounds, skipped)]
 
 
-def _multiply(arguments: argparse.Namespace, world: World) -> list[tables.Record]:
+def _multiply(arguments: argparse.Namespace, world: World) -> Iterator[list[Record]]:
     runs = list(itertools.product(arguments.scaling, shapes_for(arguments, world.size, [])))
-    return [
-        record
-        for precision, shape in progress(runs, len(runs), "Timing", world.rank == 0)
-        for record in Comparison(world, shape, precision).run(arguments.rounds, arguments.skip)
-    ]
+    skipped = left_out(arguments.skip, arguments.only)
+    for precision, shape in progress(runs, len(runs), "Timing", world.rank == 0):
+        yield Comparison(world, shape, precision).run(arguments.rounds, skipped, arguments.modes)
 
 
 def _compare(arguments: argparse.Namespace) -> Report:
     with joined(arguments.device) as world:
         overlap.configure(timeout=60)
-        rig = rig_of(world)
         check_arguments(arguments, world.size)
-        trains = arguments.training is not None
-        records = (_train if trains else _multiply)(arguments, world)
-        if world.rank == 0:
-            (tables.print_training if trains else tables.print_comparison)(records, rig)
-    return {"rig": rig, "ranks": world.size, "records": records}
+        kind = "comparison" if arguments.training is None else "training"
+        run = reports.Run(kind, rig_of(world), world, arguments.json, arguments.plot)
+        for records in (_multiply if kind == "comparison" else _train)(arguments, world):
+            run.add(records)
+        report = run.finish(arguments.nproc or [])
+    run.forget_partial()
+    return report
 
 
 def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
     if "ar" in arguments.op:
         raise overlap.OverlapError("the slow link runs ag and rs, not ar")
+    if "host" in (modes := arguments.modes or ("eager", "graph")):
+        raise overlap.OverlapError("the slow link has the modes eager and graph")
     real = MODELS["llama3-70b"].shapes(slow_link.RANKS, arguments.tokens)
     defaults = {"widened": WIDENED, "scaled": real}
     forms = arguments.slow_link or defaults
@@ -181,41 +200,46 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
     else:
         mlps = {"widened": WIDENED, "scaled": real[1::2]}
         runs = [partial(slow_link.run_mlp, device, mlps[form], form) for form in forms]
+    skipped = left_out(arguments.skip, arguments.only)
     records = [
         record
         for run in progress(runs, len(runs), "Timing")
-        for record in run(rounds=arguments.rounds)
+        for record in run(rounds=arguments.rounds, left_out=skipped, modes=modes)
     ]
     connections = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "8")
     rig = f"{torch.cuda.get_device_name(device)}, CUDA_DEVICE_MAX_CONNECTIONS={connections}"
-    tables.print_slow_link(records, rig)
-    return {"rig": f"slow link on {rig}", "records": records}
+    return reports.shown("slow link", f"slow link on {rig}", slow_link.RANKS, records)
 
 
 def _kernels(arguments: argparse.Namespace, device: torch.device) -> Report:
-    groups = kernels.groups()
-    records = [
-        record
-        for contests in progress(groups, len(groups), "Timing")
-        for contest in contests()
-        for record in kernels.run(device, contest, arguments.rounds)
-    ]
-    rig = torch.cuda.get_device_name(device)
-    tables.print_kernels(records, rig)
-    return {"rig": rig, "records": records}
+    groups = kernels.groups(arguments.kernels or kernels.DEFAULT_GROUPS)
+    with fused_gemm.group_of_one():
+        records = [
+            record
+            for contests in progress(groups, len(groups), "Timing")
+            for each in contests()
+            for record in contest.run(device, each, arguments.rounds)
+        ]
+    return reports.shown("kernels", torch.cuda.get_device_name(device), 1, records)
 
 
 def run(arguments: argparse.Namespace) -> Report:
+    if arguments.saved:
+        return {"ok": True, "merged": reports.review(arguments.saved, arguments.plot)}
     if compares(arguments):
         report = _compare(arguments)
+    elif arguments.plot:
+        raise overlap.OverlapError("--plot draws the comparison, not --slow-link or --kernels")
     elif (device := local_device(arguments.device)).type != "cuda":
         raise overlap.UnsupportedError("--slow-link and --kernels need a GPU")
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1 or arguments.nproc:
         raise overlap.UnsupportedError(
             "--slow-link and --kernels run in one process, on a whole GPU"
         )
-    elif arguments.kernels and arguments.training is not None:
+    elif arguments.kernels is None:
+        report = _slow_link(arguments, device)
+    elif arguments.training is not None:
         raise overlap.OverlapError("--kernels has no --training form")
     else:
-        report = (_kernels if arguments.kernels else _slow_link)(arguments, device)
+        report = _kernels(arguments, device)
     return {"ok": True, "versions": versions(), **report}

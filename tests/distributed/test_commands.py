@@ -49,14 +49,33 @@ def test_bench_times_every_precision_for_each_rank_count(tmp_path):
     records = {(r["operation"], r["precision"]): r for r in reports[1]["records"]}
     assert len(records) == 3 * len(PRECISIONS)
     for record in records.values():
-        assert {"gemm", "collective", "ring", "torch"} <= set(record["microseconds"])
-        assert "cublasmp" in record["skipped"]
+        assert {"gemm", "collective", "auto", "ring", "torch"} <= set(record["microseconds"])
+        assert {"cublasmp", "fused kernel", "fused copies"} <= set(record["skipped"])
+    for name in ("bf16", "fp8", "fp8_fast"):
+        assert all("plain" in records[op, name]["microseconds"] for op in ("ag", "rs", "ar"))
+    assert "plain" in records["ag", "mxfp8"]["skipped"]
     sent = {name: records["ag", name]["bytes_sent"]["ring"] for name in ("bf16", "fp8", "mxfp8")}
     assert sent == {"bf16": 24 * 128, "fp8": 24 * 64, "mxfp8": 24 * 66}
     assert (records["rs", "bf16"]["emulated"], records["rs", "mxfp8"]["emulated"]) == (
         [],
-        ["torch", "ring"],
+        ["auto", "ring", "torch"],
     )
+
+
+def test_bench_times_the_chosen_columns_and_modes_and_plots_them(tmp_path):
+    options = ["--shape=48x32x64", "--op=ag", "--rounds=1", f"--plot={tmp_path}"]
+    done, (report,) = command(
+        tmp_path, "bench", *options, "--only", "auto", "peers", "--modes", "eager", "host"
+    )
+    assert done.returncode == 0, done.stdout
+    assert {record["mode"]: set(record["microseconds"]) for record in report["records"]} == {
+        "eager": {"gemm", "auto", "plain"},
+        "host": {"torch.mm", "auto", "plain"},
+    }
+    assert report["records"][0]["auto"] == {"backend": "ring", "transport": None}
+    assert [figure["mode"] for figure in report["targets"]] == ["eager", "eager", "host"]
+    files = {"report.json", "2-ranks.json", "speed-up.png", "above-floor.png"}
+    assert {path.name for path in tmp_path.iterdir()} == files
 
 
 @pytest.mark.full
@@ -82,6 +101,9 @@ def test_training_saves_no_more_than_megatron_and_less_than_dtensor(tmp_path):
         (["bench", "--nproc", "3", "--shape", "8x8x8"], "M must be a multiple of 3 ranks"),
         (["bench", "--nproc", "4", "--tokens", "2"], "--tokens 2 is too few for 4 ranks"),
         (["bench", "--slow-link"], "need a GPU"),
+        (["bench", "--kernels", "fused"], "need a GPU"),
+        (["bench", "--modes", "graph"], "--modes graph needs a GPU"),
+        (["bench", "--training", "--only", "auto"], "leave --training nothing to time"),
         (["bench", "--training", "--nproc", "3"], "3 ranks cannot share the 8 key heads of tiny"),
         (["bench", "--training", "--scaling", "bf16_e4m3"], "--training takes presets"),
         (["check", "--json", "/no/such/folder/report.json"], "a folder that exists"),
@@ -108,4 +130,4 @@ def test_launch_run_prints_the_comparison():
         pytest.skip("launch/run would install a second environment; use launch/test")
     done = subprocess.run([ROOT / "launch/run", "--rounds=1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"^ (AG|RS) .* eager .*×", done.stdout, re.M)) == 4
+    assert len(re.findall(r"^ (AG|RS) .* eager .*×\s*$", done.stdout, re.M)) == 4
