@@ -5,8 +5,8 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
 from megatron.core.tensor_parallel import layers as stock
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
 from overlap.megatron.layers import ColumnParallelLinear, RowParallelLinear
 from overlap.options import Options, Scaling, check_choices
