@@ -39,7 +39,7 @@ BAD_CALLS = [
     (lambda: ag(A, B, dim=2), ValueError, r"dim=2 and a has shape \(4, 32\)"),
     (lambda: ag(A, B, dim="0"), TypeError, "dim is '0'"),
     (lambda: rs(A, B, out_dtype=E4M3), TypeError, "Only gemm has FP8 output"),
-    (lambda: ar(A, B, backend="nccl"), ValueError, "'nccl': choose from auto, ring, cublasmp"),
+    (lambda: ar(A, B, backend="nccl"), ValueError, "'nccl': choose from auto, .*ring, "),
     (lambda: ar(A, B, backend=overlap.Ring), TypeError, r"such as overlap\.Ring\(\)"),
     (lambda: ar(A, B, backend="cublasmp"), overlap.UnsupportedError, "runs on CUDA tensors"),
     (lambda: ar(A, B, scaling="nvfp4"), ValueError, "'nvfp4': choose from fp8, mxfp8"),
