@@ -88,7 +88,7 @@ _TYPE_WORDS = {
 
 
 def _check_type(name: str, value: Any, expected: type) -> None:
-    if type(value) is not expected or (expected is int and value < 1):
+    if type(value) is not expected or (type(value) is int and value < 1):
         raise ValueError(f"{name} is {json.dumps(value):.40}, not {_TYPE_WORDS[expected]}")
 
 

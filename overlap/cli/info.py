@@ -1,18 +1,17 @@
-"""Print versions, topology, and which backends can run here."""
+"""Print versions, topology, which backends can run here, and the tuning profile's state."""
 
 import argparse
-import importlib.metadata
 import platform
-
-import torch
 
 import overlap
 from overlap.backends.choice import TYPES, refusal
+from overlap.backends.profile import agreed_profile
+from overlap.backends.profile_file import profile_path
+from overlap.backends.profile_machine import library_versions
 from overlap.cli.common import Report, rig_of
 from overlap.comm.team import team_of
 from overlap.comm.topology import places
 from overlap.hardware import hardware_of
-from overlap.libraries import cublasmp_version, dotted, nccl_version
 from overlap.workers import joined
 
 
@@ -21,16 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def versions() -> dict[str, str]:
-    triton = next(iter(importlib.metadata.distributions(name="triton")), None)
-    return {
-        "overlap": overlap.__version__,
-        "Python": platform.python_version(),
-        "torch": torch.__version__,
-        "CUDA": torch.version.cuda or "none",
-        "Triton": triton.version if triton else "none",
-        "NCCL": dotted(nccl_version()),
-        "cuBLASMp": dotted(cublasmp_version()),
-    }
+    ours = {"overlap": overlap.__version__, "Python": platform.python_version()}
+    return ours | library_versions()
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -41,6 +32,7 @@ def run(arguments: argparse.Namespace) -> Report:
             for place in places(team, device)
         ]
         refusals = {name: refusal(team, device, name) for name in TYPES}
+        profile = agreed_profile(team, device)
     hardware, on_gpu = hardware_of(device), device.type == "cuda"
     native = {"FP8": on_gpu and hardware.fp8, "MXFP8": on_gpu and hardware.block_scales}
     formats = {name: "native" if has else "emulated" for name, has in native.items()}
@@ -50,6 +42,10 @@ def run(arguments: argparse.Namespace) -> Report:
         "topology": {"rig": rig, **{f"rank {rank}": place for rank, place in enumerate(ranks)}},
         "backends": backends,
         "formats": formats,
+        "profile": {
+            "path": str(profile_path() or "none"),
+            "state": f"{'in use' if profile.winners else 'not used'}: {profile.state}",
+        },
     }
     for title, facts in sections.items() if world.rank == 0 else ():
         print(

@@ -9,16 +9,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 import overlap
-from overlap.cli import bench, check, info
+from overlap.cli import bench, check, info, tune
 from overlap.cli.common import Report, positive
 
-Value = TypeVar("Value")
-COMMANDS = {"info": info, "check": check, "bench": bench}
+COMMANDS = {"info": info, "check": check, "bench": bench, "tune": tune}
 # Set for workers that this command starts: where rank 0 leaves its report.
 _REPORT_FILE = "OVERLAP_WORKER_REPORT"
 
@@ -61,7 +59,7 @@ def _default_ranks(arguments: argparse.Namespace) -> int:
     return torch.cuda.device_count() if on_gpu else 2
 
 
-def _or_exit(arguments: argparse.Namespace, work: Callable[[], Value]) -> Value:
+def _or_exit[Value](arguments: argparse.Namespace, work: Callable[[], Value]) -> Value:
     try:
         return work()
     except overlap.OverlapError as error:
@@ -79,9 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         root.error("--device cuda: torch sees no GPU")
     if "RANK" not in os.environ and (arguments.command != "bench" or bench.compares(arguments)):
         counts = arguments.nproc or [_default_ranks(arguments)]
-        for ranks in counts if arguments.command == "bench" else ():
+        for ranks in counts if module in (bench, tune) else ():
             # Here a mistake is one line. In a worker it would be buried in torchrun's report.
-            _or_exit(arguments, partial(bench.check_arguments, arguments, ranks))
+            _or_exit(arguments, partial(module.check_arguments, arguments, ranks))
         reports = [_launch(ranks, argv) for ranks in counts]
     else:
         reports = [_or_exit(arguments, partial(module.run, arguments))]
