@@ -6,11 +6,14 @@ from typing import Any
 from overlap.arguments import check_bias, check_collective, check_product
 from overlap.backends.base import Backend, Call, Result, Shard
 from overlap.backends.choice import backend_for, choose
+from overlap.backends.ring import RingBackend
+from overlap.backends.solo import SoloBackend
 from overlap.comm.operation import Operation
 from overlap.comm.team import team_of
 from overlap.matmul.local import addend
 from overlap.matmul.operand import canonical, made_dense
 from overlap.options import Options, backend_options
+from overlap.plan.recording import check_in_replays, give_up_recording
 from overlap.request import COLLECTIVES, Operands, Request
 
 
@@ -30,8 +33,12 @@ class Collective:
 
     def backend(self) -> tuple[Backend[Any], Options]:
         self.team.raise_fault()
+        check_in_replays(self.team.raise_fault)
         options = choose(self.team, self.product.device, self.problem, self.named).options
-        return backend_for(self.team, self.product.device, options), options
+        runner = backend_for(self.team, self.product.device, options)
+        if not isinstance(runner, (RingBackend, SoloBackend)):  # Their work is all in programs.
+            give_up_recording()
+        return runner, options
 
     def run(self, cargo: Sequence[Shard] = ()) -> Result:
         """An all-gather can take `cargo` along."""

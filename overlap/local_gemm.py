@@ -1,6 +1,7 @@
 """Checks and runs one product on one device, with no regard to autograd."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -91,9 +92,12 @@ def _can_write(out: Tensor, c: Tensor | None, *inputs: Tensor | None) -> bool:
     if not out.is_contiguous() or out.data_ptr() % ALIGNMENT:
         return False
     in_place = c is not None and c.data_ptr() == out.data_ptr() and c.dtype == out.dtype
+    return not shares_storage(out, inputs if in_place else (*inputs, c))
+
+
+def shares_storage(out: Tensor, others: Iterable[Tensor | None]) -> bool:
     storage = out.untyped_storage().data_ptr()
-    others = inputs if in_place else (*inputs, c)
-    return all(each is None or each.untyped_storage().data_ptr() != storage for each in others)
+    return any(each is not None and each.untyped_storage().data_ptr() == storage for each in others)
 
 
 def _delivered(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from overlap.arguments import listed_operands, source_dtype
-from overlap.autograd.dispatch import dispatch
+from overlap.autograd.dispatch import dispatch, product
 from overlap.matmul.operand import Input
 from overlap.options import Options, Scaling
 from overlap.quant.tensor import Copy, QuantizedTensor
@@ -40,10 +40,14 @@ def all_gather_gemm(
     A list of weights shares one gather and gives a list of results. With `return_gathered`, returns
     the pair of the result and the gathered `a`.
     """
-    operands = listed_operands(a, b, bias)
-    request = Request(ALL_GATHER, group, backend, scaling, out_dtype, dim, bool(return_gathered))
-    tensors, count = dispatch(request, operands), len(operands.weights)
-    result = tensors[:count] if isinstance(b, (list, tuple)) else tensors[0]
+    fields = (ALL_GATHER, group, backend, scaling, out_dtype, dim, bool(return_gathered), 1.0, 1.0)
+    result: Tensor | list[Tensor]
+    if isinstance(b, (list, tuple)):
+        tensors, count = product(fields, listed_operands(a, b, bias).flat()), len(b)
+        result = tensors[:count]
+    else:
+        tensors, count = product(fields, (a, b, bias, None, None)), 1
+        result = tensors[0]
     if not return_gathered:
         return result
     if len(tensors) == count + 1:
@@ -64,8 +68,8 @@ def gemm_reduce_scatter(
     dim: int = 0,
 ) -> Tensor:
     """This rank's share, along `dim`, of `sum(every rank's a @ b) + bias`."""
-    request = Request(REDUCE_SCATTER, group, backend, scaling, out_dtype, dim)
-    return dispatch(request, Operands(a, [b], [bias]))[0]
+    fields = (REDUCE_SCATTER, group, backend, scaling, out_dtype, dim, False, 1.0, 1.0)
+    return product(fields, (a, b, bias, None, None))[0]
 
 
 def gemm_all_reduce(
@@ -80,8 +84,8 @@ def gemm_all_reduce(
     dim: int = 0,
 ) -> Tensor:
     """`sum(every rank's a @ b) + bias`. The result does not depend on `dim`."""
-    request = Request(ALL_REDUCE, group, backend, scaling, out_dtype, dim)
-    return dispatch(request, Operands(a, [b], [bias]))[0]
+    fields = (ALL_REDUCE, group, backend, scaling, out_dtype, dim, False, 1.0, 1.0)
+    return product(fields, (a, b, bias, None, None))[0]
 
 
 def replicated_gemm(
@@ -94,7 +98,8 @@ def replicated_gemm(
     bias: Tensor | None = None,
 ) -> Tensor:
     """`a @ b + bias` for an `a` that is equal on all ranks. Its gradient is a `gemm_all_reduce`."""
-    return dispatch(Request(REPLICATED, group, backend, scaling), Operands(a, [b], [bias]))[0]
+    fields = (REPLICATED, group, backend, scaling, None, 0, False, 1.0, 1.0)
+    return product(fields, (a, b, bias, None, None))[0]
 
 
 def gemm(
@@ -115,8 +120,12 @@ def gemm(
     An FP8 `out_dtype` gives a QuantizedTensor with `.amax`. Its decoding scale is `out_scale`, or
     else comes from that amax.
     """
-    request = Request(LOCAL, scaling=scaling, out_dtype=out_dtype, alpha=alpha, beta=beta)
-    tensors = dispatch(request, Operands(a, [b], [bias], c, out_scale), out)
+    fields = (LOCAL, None, "auto", scaling, out_dtype, 0, False, alpha, beta)
+    flat = (a, b, bias, c, out_scale)
+    if out is None:
+        tensors = product(fields, flat)
+    else:
+        tensors = dispatch(Request(*fields), Operands.of(flat), out)
     if len(tensors) == 1:
         return tensors[0]
     data, scale, amax = tensors

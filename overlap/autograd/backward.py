@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from overlap.arguments import check_product
+from overlap.autograd import forward
 from overlap.autograd.factors import Factors, Tokens, quantised
 from overlap.backends.base import Shard, swap_runs
 from overlap.collective import Collective
-from overlap.local_gemm import Gemm
 from overlap.matmul.operand import Input, public
 from overlap.options import MXFP8
 from overlap.plan.matrix import as_rows
+from overlap.plan.recording import give_up_recording
 from overlap.request import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -24,6 +25,7 @@ from overlap.request import (
     Operands,
     Request,
 )
+from overlap.shortcut import shortcut
 
 # Takes the gradient of an nn.Linear's weight in autograd's stead. It gets a function that writes
 # the gradient to a tensor, or adds it if told to, and returns what autograd is to see.
@@ -46,14 +48,22 @@ def gradients(
 
     `incoming` has one gradient per weight, and then that of a plain gathered input.
     """
-    backward = _Backward(request, operands, needs, incoming, sink)
+    flat, wanted = (*operands.flat(), *incoming), tuple(needs.flat())
+    taped = None if sink else shortcut(_compute, request, flat, wanted)
+    return _compute(request, flat, wanted, sink) if taped is None else taped
+
+
+def _compute(
+    request: Request, flat: Sequence[Any], wanted: Sequence[bool], sink: Sink | None = None
+) -> list[Any]:
+    """`flat` holds the operands and then the incoming gradients."""
+    operands, needs = Operands.of(flat[: len(wanted)]), Operands.of(wanted)
+    backward = _Backward(request, operands, needs, flat[len(wanted) :], sink)
     run = {ALL_GATHER: backward.of_gather, REDUCE_SCATTER: backward.of_scatter}
     found = run.get(request.function, backward.of_local)()
     return [
         None if gradient is None else _like(gradient, operand)
-        for gradient, operand, needed in zip(
-            found.flat(), operands.flat(), needs.flat(), strict=True
-        )
+        for gradient, operand, needed in zip(found.flat(), operands.flat(), wanted, strict=True)
         if needed
     ]
 
@@ -93,11 +103,11 @@ class _Backward:
 
     def _gemm(self, a: Input, b: Input, out: Tensor, c: Tensor | None = None) -> Tensor:
         request = Request(LOCAL, scaling=self._scaling, alpha=self._request.alpha)
-        return Gemm(request, Operands(a, [b], [None], c), out).run()[0]
+        return forward.results(request, Operands(a, [b], [None], c), out)[0]
 
     def _mirror(
         self, function: str, gradient: Tensor, weight: Input, keep: bool = False
-    ) -> Collective:
+    ) -> tuple[Request, Operands]:
         request = self._request._replace(
             function=function,
             scaling=self._scaling,
@@ -105,7 +115,7 @@ class _Backward:
             return_gathered=keep,
         )
         left, right = self._factors.plain(gradient), self._factors.turned(weight)
-        return Collective(request, Operands(left, [right], [None]))
+        return request, Operands(left, [right], [None])
 
     def _empty_rows(self, rows: int) -> Tensor:
         product = self._product
@@ -138,7 +148,7 @@ class _Backward:
         dims = (-1,) * (needs.a and not sums_over_ranks) + (-2,) * needs.weights[0]
         gradient = quantised(self._gradient(), self._scaling, *dims)
         if needs.a and sums_over_ranks:
-            of_a = self._mirror(ALL_REDUCE, self._incoming[0], weight).run().outputs[0]
+            of_a = forward.results(*self._mirror(ALL_REDUCE, self._incoming[0], weight))[0]
         elif needs.a:
             of_a = self._gemm(gradient, factors.turned(weight), self._empty_rows(gradient.shape[0]))
         if needs.weights[0]:
@@ -161,8 +171,9 @@ class _Backward:
         joinable = len(weights) == 1 or self._product.recipe.b == (self._product.source_dtype, None)
         if not any(needs.weights) and self._of_gathered is None and joinable:
             return Operands(self._scattered_in_chunks(), of_weights, of_biases)
-        forward = Collective(self._request, self._operands)
-        (backend, _), problem, size = forward.backend(), forward.problem, forward.team.size
+        call = Collective(self._request, self._operands)
+        (backend, _), problem, size = call.backend(), call.problem, call.team.size
+        give_up_recording()  # The ring calls tasks back.
         tokens = Tokens(size, problem.rows, problem.outer, factors.scaling)
         both = [needed and not tokens.rearranged for needed in needs.weights]
         incoming = [
@@ -203,13 +214,13 @@ class _Backward:
             gradient = torch.cat(self._incoming, -1)
             plain = map(self._factors.plain, self._product.weights)
             weight = torch.cat([as_rows(each.t()) for each in plain]).t()
-        return self._mirror(REDUCE_SCATTER, gradient, weight).run().outputs[0]
+        return forward.results(*self._mirror(REDUCE_SCATTER, gradient, weight))[0]
 
     def of_scatter(self) -> Operands:
         """One all-gather feeds the input's GEMM, and brings what the weight and bias need."""
         factors, needs, (weight,) = self._factors, self._needs, self._product.weights
-        forward = Collective(self._request, self._operands)
-        (backend, _), problem, size = forward.backend(), forward.problem, forward.team.size
+        call = Collective(self._request, self._operands)
+        (backend, _), problem, size = call.backend(), call.problem, call.team.size
         tokens = Tokens(size, problem.rows // size, problem.outer, factors.scaling)
         # MXFP8 needs the gradient again, with blocks along the tokens.
         shared = needs.a and needs.weights[0] and not isinstance(self._scaling, MXFP8)
@@ -221,8 +232,9 @@ class _Backward:
         of_a = of_weight = gathered = None
         if needs.a:
             mirror = self._mirror(ALL_GATHER, self._incoming[0], weight, keep=shared)
-            (of_a,), gathered, arrived = mirror.run(cargo)
+            (of_a,), gathered, arrived = Collective(*mirror).run(cargo)
         else:
+            give_up_recording()  # The ring calls a task back.
             arrived = backend.gather_beside(cargo, lambda: None)
         if needs.weights[0]:
             leading = (math.prod(self._product.a.shape[:-1]),)

@@ -1,5 +1,6 @@
 """Sends a call the shortest way that serves it: straight, through autograd, or as an operator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from overlap.formats import PLAIN_TYPES
 from overlap.local_gemm import check_out
 from overlap.quant.quantize import checked_scale
 from overlap.request import Operands, Request
+from overlap.shortcut import shortcut
 from overlap.tracing import is_traced
 
 
@@ -35,6 +37,15 @@ def autocast(request: Request, operands: Operands) -> Operands:
     if request.scaling is None:
         weights = [_lowered(weight) for weight in weights]
     return Operands(_lowered(a), weights, *others)
+
+
+def product(fields: Sequence[Any], flat: Sequence[Any]) -> list[Tensor]:
+    """`dispatch` from a Request's fields and the flat Operands, which are quicker to make."""
+    if forward_ad._current_level < 0 and not torch._C._is_any_autocast_enabled():
+        results = shortcut(forward.compute, fields, flat)
+        if results is not None:
+            return results
+    return dispatch(Request(*fields), Operands.of(flat))
 
 
 def dispatch(

@@ -1,15 +1,20 @@
 """A product's results as a list of tensors: computed, or only shaped for a tracer."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from overlap.collective import Collective
 from overlap.comm.team import team_of
 from overlap.formats import BLOCK, E8M0, PLAIN_TYPES
-from overlap.local_gemm import Gemm
+from overlap.local_gemm import Gemm, shares_storage
 from overlap.options import backend_options
 from overlap.plan.matrix import ceil_div
+from overlap.quant.tensor import QuantizedTensor
 from overlap.request import COLLECTIVES, REPLICATED, Operands, Request
+from overlap.shortcut import shortcut
 
 
 def _local(request: Request, operands: Operands, out: Tensor | None = None) -> Gemm:
@@ -25,8 +30,43 @@ def _shapes(call: Collective) -> list[tuple[int, ...]]:
 
 def results(request: Request, operands: Operands, out: Tensor | None = None) -> list[Tensor]:
     """One tensor per weight; then the gathered input and its scales, or FP8 output's two."""
-    if request.function not in COLLECTIVES:
+    flat = operands.flat()
+    if out is None:
+        return shortcut(compute, request, flat) or compute(request, flat)
+    if (aliasing := _aliasing(out, operands)) is None or (
+        others := shortcut(_fill, request, (*flat, out), aliasing)
+    ) is None:
         return _local(request, operands, out).run()
+    torch.autograd.graph.increment_version(out)
+    return [out, *others]
+
+
+def _aliasing(out: Tensor, operands: Operands) -> bool | None:
+    """Whether `out` is `c`; or None if they share memory in another way, or with a factor."""
+    tensors = []
+    for operand in (operands.a, *operands.weights, *operands.biases):
+        if isinstance(operand, QuantizedTensor):
+            tensors += [part for copy in operand.copies for part in copy[1:]]
+        else:
+            tensors.append(operand)
+    in_place = operands.c is out
+    try:
+        shared = shares_storage(out, tensors if in_place else (*tensors, operands.c))
+    except (AttributeError, RuntimeError):  # Not a dense tensor.
+        return None
+    return None if shared else in_place
+
+
+def _fill(fields: Sequence[Any], flat: Sequence[Any], _: object) -> list[Tensor]:
+    """The results besides `out`, which comes last in `flat`."""
+    return _local(Request(*fields), Operands.of(flat[:-1]), flat[-1]).run()[1:]
+
+
+def compute(fields: Sequence[Any], flat: Sequence[Any], _: object = None) -> list[Tensor]:
+    """`results` by the full path, from a Request's fields and the flat Operands."""
+    request, operands = Request(*fields), Operands.of(flat)
+    if request.function not in COLLECTIVES:
+        return _local(request, operands).run()
     call = Collective(request, operands)
     outputs, gathered, _ = call.run()
     tensors = [

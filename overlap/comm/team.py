@@ -4,15 +4,14 @@ import json
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
 from overlap.errors import PeerError
-
-Value = TypeVar("Value")
+from overlap.plan.tape import Tapes
 
 
 class Resource:
@@ -53,6 +52,7 @@ class Team:
         self._fault: PeerError | None = None
         self._known: dict[Hashable, Any] = {}
         self.resources: list[Resource] = []
+        self.tapes = Tapes()
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -60,7 +60,7 @@ class Team:
         assert group is not None
         return group
 
-    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def once[Value](self, key: Hashable, make: Callable[[], Value]) -> Value:
         """What `make` gave the first time, until the team is closed."""
         if key not in self._known:
             made = self._known[key] = make()
@@ -138,10 +138,12 @@ def team_of(group: dist.ProcessGroup | str | None) -> Team:
                 "there is no process group: start the program with torchrun and call "
                 "torch.distributed.init_process_group() first"
             )
+    try:
+        return TEAMS[group]
+    except (KeyError, TypeError):
+        pass
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not in the group: only its members may make the call")
-    if group in TEAMS:
-        return TEAMS[group]
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"group is a {type(group).__name__}: pass a ProcessGroup, such as mesh.get_group()"

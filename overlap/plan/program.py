@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from functools import partial
+from typing import ClassVar
 
 import torch
 
 from overlap import _C
 from overlap.plan.matrix import Matrix, round_up
+from overlap.plan.recording import Launch, Obstacle, give_up_recording, this_thread
 
 # Pointer 0 is zero. Then come scratch for the whole call, scratch for each of two lanes, and
 # the tensors.
 _CALL_SCRATCH = 1
 _FIRST_TENSOR = 4
-_SCRATCH_ALIGNMENT = 256
+SCRATCH_ALIGNMENT = 256
 
 Tensors = Sequence[torch.Tensor | None]
-Value = TypeVar("Value")
 
 
 def current_stream(device: torch.device) -> int:
@@ -33,8 +34,10 @@ def layouts(tensors: Tensors) -> Hashable:
     return tuple([None if t is None else (t.dtype, t.shape, t.stride()) for t in tensors])
 
 
-class PlanCache(Generic[Value]):
+class PlanCache[Value]:
     """Forgets the oldest plan when full, so that ever-changing shapes cannot leak."""
+
+    clearings: ClassVar[int] = 0  # Of all caches. Each ends the tapes, which hold plans too.
 
     def __init__(self, capacity: int = 1024) -> None:
         self._capacity = capacity
@@ -50,10 +53,12 @@ class PlanCache(Generic[Value]):
 
     def clear(self) -> None:
         self._plans.clear()
+        PlanCache.clearings += 1
 
 
 class Builder:
     def __init__(self, device: torch.device, tensors: Tensors) -> None:
+        give_up_recording(Obstacle.PLANNING)
         self.device = device
         self._inputs = (
             None if tensor is None else Matrix.of(base, tensor)
@@ -75,7 +80,7 @@ class Builder:
     def scratch(self, dtype: torch.dtype, rows: int, cols: int) -> Matrix:
         region = self._region
         matrix = Matrix.at(region, self._used[region], dtype, rows, cols)
-        self._used[region] += round_up(matrix.nbytes, _SCRATCH_ALIGNMENT)
+        self._used[region] += round_up(matrix.nbytes, SCRATCH_ALIGNMENT)
         self._peaks[region] = max(self._peaks[region], self._used[region])
         return matrix
 
@@ -101,13 +106,21 @@ class Program:
         self._scratch_bytes = sum(scratch)
 
     def __call__(self, tensors: Tensors) -> None:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if recorder := this_thread.recorder:
+            offsets = (0, self._first_lane, self._second_lane)
+            launch = Launch(self._enqueue, offsets, self._scratch_bytes, addresses)
+            recorder.launch(launch, partial(self._run, addresses))
+        else:
+            self._run(addresses)
+
+    def _run(self, addresses: list[int]) -> None:
         start = 0
         if self._scratch_bytes:
             # Every lane rejoins the caller's stream, so the allocator may reuse this at once.
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
             start = scratch.data_ptr()
-        pointers = [0, start, start + self._first_lane, start + self._second_lane]
-        pointers += [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        pointers = [0, start, start + self._first_lane, start + self._second_lane, *addresses]
         self._enqueue(current_stream(self._device), pointers)
 
 
