@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from overlap.autograd.dispatch import product
 from overlap.nn.ranks import Ranks
-from overlap.ops import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter, replicated_gemm
 from overlap.options import Options, Scaling, check_choices
+from overlap.request import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, REPLICATED
 
 
 class ParallelLinear(nn.Module):
     """`in_features` and `out_features` are those of the whole layer."""
 
     split_dim: ClassVar[int]  # Of the weight, which is out × in as in nn.Linear.
+    _functions: ClassVar[tuple[str, str]]  # With `sequence_parallel`, and without.
     bias: nn.Parameter | None
 
     def __init__(
@@ -87,17 +89,13 @@ class ParallelLinear(nn.Module):
         scaling: str | Scaling | EllipsisType | None = ...,
     ) -> Tensor:
         """`backend` and `scaling` replace the layer's own for this call."""
-        return self._multiply(
-            x,
-            self.weight.t(),
-            bias=self.bias,
-            group=self.ranks.name,
-            backend=self.backend if backend is None else backend,
-            scaling=self.scaling if scaling is ... else scaling,
-        )
-
-    def _multiply(self, x: Tensor, b: Tensor, **keywords: Any) -> Tensor:
-        raise NotImplementedError
+        function, dim = self._functions[0], self.sequence_dim
+        if not self.sequence_parallel:
+            function, dim = self._functions[1], 0
+        backend = self.backend if backend is None else backend
+        scaling = self.scaling if scaling is ... else scaling
+        fields = (function, self.ranks.name, backend, scaling, None, dim, False, 1.0, 1.0)
+        return product(fields, (x, self.weight.t(), self.bias, None, None))[0]
 
     def extra_repr(self) -> str:
         return (
@@ -115,12 +113,7 @@ class ColumnParallelLinear(ParallelLinear):
     """
 
     split_dim = 0
-
-    def _multiply(self, x: Tensor, b: Tensor, **keywords: Any) -> Tensor:
-        if not self.sequence_parallel:
-            return replicated_gemm(x, b, **keywords)
-        y: Tensor = all_gather_gemm(x, b, dim=self.sequence_dim, **keywords)
-        return y
+    _functions = ALL_GATHER, REPLICATED
 
 
 class RowParallelLinear(ParallelLinear):
@@ -130,8 +123,4 @@ class RowParallelLinear(ParallelLinear):
     """
 
     split_dim = 1
-
-    def _multiply(self, x: Tensor, b: Tensor, **keywords: Any) -> Tensor:
-        if not self.sequence_parallel:
-            return gemm_all_reduce(x, b, **keywords)
-        return gemm_reduce_scatter(x, b, dim=self.sequence_dim, **keywords)
+    _functions = REDUCE_SCATTER, ALL_REDUCE
