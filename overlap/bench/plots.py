@@ -85,7 +85,7 @@ def _figure(
     ]
     taken = {f"auto: {name}": MARKERS.get(name, "X") for name in sorted(set(map(took, records)))}
     handles += [
-        Line2D([], [], color="0.3", linestyle="", marker=marker, label=label)
+        Line2D([], [], color="0.3", linestyle="", marker=marker, markeredgewidth=2, label=label)
         for label, marker in (taken | keys).items()
     ]
     columns = 2 if len(rigs) > 1 else int(width / 1.7)
@@ -122,6 +122,7 @@ def draw(reports: Sequence[Record], folder: Path) -> None:
     for axes in panels:
         axes.axvline(0, color="0.2", linewidth=1)
         axes.set_xscale("symlog", linthresh=10, linscale=0.7)
+        axes.autoscale(axis="x")  # The margins were made for a linear axis.
         axes.xaxis.set_major_formatter("{x:g}%")
     figure.savefig(folder / "above-floor.png", dpi=130)
     print(f"Drew speed-up.png and above-floor.png in {folder}.")
