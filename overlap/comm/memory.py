@@ -74,8 +74,8 @@ def _map(path: str, nbytes: int) -> mmap.mmap:
 class _LockstepStore(dist.Store):
     """Carries torch's rendezvous over a team's own exchange.
 
-    torch numbers its keys with one counter per process. After a subgroup has had a rendezvous the
-    counters differ, and the next one on a wider group would hang. Its traffic is a series of
+    torch 2.11 numbers its keys with one counter per process. After a subgroup has had a rendezvous
+    the counters differ, and the next one on a wider group would hang. Its traffic is a series of
     all-gathers, each a write to a key that ends in the rank and then reads, so we ignore the rest.
     """
 
