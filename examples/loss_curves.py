@@ -95,7 +95,7 @@ def plot(curves: dict[str, torch.Tensor], title: str, path: Path) -> None:
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--steps", type=int, default=200)
-parser.add_argument("--plot", type=Path, help="needs matplotlib")
+parser.add_argument("--plot", type=Path, help="needs the plot extra")
 parser.add_argument("--json", type=Path)
 arguments = parser.parse_args()
 

@@ -16,6 +16,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 import overlap
@@ -45,8 +46,9 @@ config = TransformerConfig(
 )
 spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False)
 spec = overlap.megatron.convert_spec(spec, gradient_accumulation_fusion=True)
-gpt = GPTModel(config, spec, vocab_size=256, max_sequence_length=LENGTH).to(device)
-model = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt)
+groups = ProcessGroupCollection.use_mpu_process_groups()
+gpt = GPTModel(config, spec, vocab_size=256, max_sequence_length=LENGTH, pg_collection=groups)
+model = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt.to(device))
 optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 windows = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, LENGTH + 1, 1)

@@ -15,6 +15,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -57,7 +58,9 @@ def _gpt(me, size, convert=overlap.megatron.convert_spec, **changes):
     config = _config(size, **changes)
     spec = convert(get_gpt_decoder_block_spec(config, use_transformer_engine=False))
     torch.manual_seed(0)
-    return GPTModel(config, spec, 102, 64, parallel_output=False).to(me.device)
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    model = GPTModel(config, spec, 102, 64, parallel_output=False, pg_collection=groups)
+    return model.to(me.device)
 
 
 def _loss(me, model, length):
