@@ -6,13 +6,11 @@ from typing import Any
 from overlap.arguments import check_bias, check_collective, check_product
 from overlap.backends.base import Backend, Call, Result, Shard
 from overlap.backends.choice import backend_for, choose
-from overlap.backends.ring import RingBackend
-from overlap.backends.solo import SoloBackend
 from overlap.comm.operation import Operation
 from overlap.comm.team import team_of
 from overlap.matmul.local import addend
 from overlap.matmul.operand import canonical, made_dense
-from overlap.options import Options, backend_options
+from overlap.options import Fused, Options, Ring, backend_options
 from overlap.plan.recording import check_in_replays, give_up_recording
 from overlap.request import COLLECTIVES, Operands, Request
 
@@ -35,10 +33,9 @@ class Collective:
         self.team.raise_fault()
         check_in_replays(self.team.raise_fault)
         options = choose(self.team, self.product.device, self.problem, self.named).options
-        runner = backend_for(self.team, self.product.device, options)
-        if not isinstance(runner, (RingBackend, SoloBackend)):  # Their work is all in programs.
-            give_up_recording()
-        return runner, options
+        if self.team.size > 1 and not isinstance(options, (Fused, Ring)):
+            give_up_recording()  # The others work outside programs too.
+        return backend_for(self.team, self.product.device, options), options
 
     def run(self, cargo: Sequence[Shard] = ()) -> Result:
         """An all-gather can take `cargo` along."""

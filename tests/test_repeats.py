@@ -209,6 +209,9 @@ def test_only_calls_that_allocate_their_results_get_a_tape():
         lambda: give_up_recording() or [torch.empty_like(x)],
     ):
         assert not _learnt(Tapes(), 0, call, x)
+    with torch.inference_mode():
+        assert _learnt(Tapes(), 0, lambda: [torch.empty_like(x.reshape(-1))], x)
+        assert not _learnt(Tapes(), 0, lambda: [torch.empty_like(x.t().reshape(-1))], x)
 
 
 def test_the_oldest_tape_is_forgotten():
