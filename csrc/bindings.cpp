@@ -82,7 +82,11 @@ void bind_works(py::module_& module) {
   Shared<CopyWork, Work>(module, "CopyWork").def(py::init<Address, Address, int64_t>());
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<int, const std::string&, const std::string&, unsigned, unsigned>());
-  Shared<KernelWork, Work>(module, "KernelWork").def(py::init<Kernel, Grid, std::vector<Address>>());
+  py::class_<TensorMap>(module, "TensorMap")
+      .def(py::init<int, int, std::vector<uint64_t>, std::vector<uint64_t>, std::vector<uint32_t>,
+                    int>());
+  Shared<KernelWork, Work>(module, "KernelWork")
+      .def(py::init<Kernel, Grid, std::vector<Address>, TensorMaps>());
   py::class_<LtLayout>(module, "LtLayout")
       .def(py::init<int, int64_t, int64_t, int64_t, int, int64_t, uint32_t>());
   Shared<LtProduct>(module, "LtProduct")
@@ -103,7 +107,19 @@ void bind_ring(py::module_& module) {
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("CONTROL_BYTES") = sizeof(Control);
   module.attr("OPERATION_MASK") = kOperationMask;
+  module.attr("CREDIT") = kCredit;
+#define OVERLAP_OFFSET(name) py::arg(#name) = offsetof(Control, name)
+  module.attr("CONTROL_OFFSETS") = py::dict(
+      OVERLAP_OFFSET(arrival), OVERLAP_OFFSET(credit), OVERLAP_OFFSET(fault),
+      OVERLAP_OFFSET(timeout_ms), OVERLAP_OFFSET(counters), OVERLAP_OFFSET(progress),
+      OVERLAP_OFFSET(status), OVERLAP_OFFSET(arrival_route), OVERLAP_OFFSET(credit_route),
+      OVERLAP_OFFSET(fault_route));
+  module.def("fault_words", [](uint32_t signature, int rank) {
+    auto word = [&](Cause cause) { return fault_word(cause, signature, rank); };
+    return std::tuple(word(Cause::kNoArrival), word(Cause::kNoCredit), word(Cause::kMismatch));
+  });
   Shared<Transport>(module, "Transport")
+      .def_property_readonly("control", [](const Transport& link) { return link.field(0); })
       .def("reset", &Transport::reset, WithoutGil())
       .def("set_timeout", &Transport::set_timeout, WithoutGil())
       .def("fault", &Transport::fault);
@@ -122,10 +138,14 @@ void bind_ring(py::module_& module) {
   py::class_<Piece>(module, "Piece").def(py::init<uintptr_t, Address, int64_t>());
   py::enum_<Exchange::Kind>(module, "ExchangeKind")
       .value("GATHER", Exchange::Kind::kGather)
-      .value("SCATTER", Exchange::Kind::kScatter);
+      .value("SCATTER", Exchange::Kind::kScatter)
+      .value("DIRECT", Exchange::Kind::kDirect)
+      .value("GATED", Exchange::Kind::kGated)
+      .value("COUNTED", Exchange::Kind::kCounted);
   py::class_<Exchange>(module, "Exchange")
       .def(py::init<Exchange::Kind, uint32_t, int, Works, std::vector<Works>, std::vector<Message>,
-                    Works>());
+                    Works>())
+      .def_readwrite("count", &Exchange::count);
   py::class_<Schedule>(module, "Schedule")
       .def(py::init<std::shared_ptr<Transport>, std::vector<Exchange>,
                     std::vector<std::pair<Address, int64_t>>>())

@@ -5,12 +5,15 @@ CONSTANTS: dict[str, int]
 MAX_RANKS: int
 CONTROL_BYTES: int
 OPERATION_MASK: int
+CREDIT: int
+CONTROL_OFFSETS: dict[str, int]
 
 def load_driver(path: str, /) -> None: ...
 def load_cublaslt(path: str, /) -> None: ...
 def load_nccl(path: str, /) -> None: ...
 def load_cublasmp(path: str, /) -> None: ...
 def host_bytes(address: int, count: int, /) -> memoryview: ...
+def fault_words(signature: int, rank: int, /) -> tuple[int, int, int]: ...
 def new_nccl_id() -> bytes: ...
 
 class Address:
@@ -31,9 +34,26 @@ class Kernel:
         self, device: int, cubin: bytes, name: str, threads: int, shared_bytes: int, /
     ) -> None: ...
 
+class TensorMap:
+    def __init__(
+        self,
+        device: int,
+        element_bytes: int,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        swizzle: int,
+        /,
+    ) -> None: ...
+
 class KernelWork(Work):
     def __init__(
-        self, kernel: Kernel, grid: Sequence[int], arguments: Sequence[Address], /
+        self,
+        kernel: Kernel,
+        grid: Sequence[int],
+        arguments: Sequence[Address],
+        maps: Mapping[int, TensorMap],
+        /,
     ) -> None: ...
 
 class LtLayout:
@@ -76,6 +96,7 @@ class LocalProgram:
     def enqueue(self, stream: int, pointers: Sequence[int], /) -> None: ...
 
 class Transport:
+    control: int
     def reset(self, timeout_ms: int, /) -> None: ...
     def set_timeout(self, timeout_ms: int, /) -> None: ...
     def fault(self) -> int: ...
@@ -109,8 +130,12 @@ class Piece:
 class ExchangeKind(Enum):
     GATHER = ...
     SCATTER = ...
+    DIRECT = ...
+    GATED = ...
+    COUNTED = ...
 
 class Exchange:
+    count: int
     def __init__(
         self,
         kind: ExchangeKind,

@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import overlap
 
-Value = TypeVar("Value")
 _notices: list[threading.Timer] = []
 
 
@@ -24,7 +23,7 @@ class World(NamedTuple):
     size: int
     device: torch.device
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=_control_group())
@@ -86,7 +85,7 @@ def unwatch() -> None:
         _notices.pop().cancel()
 
 
-def captured(work: Callable[[], Value]) -> tuple[torch.cuda.CUDAGraph, Value]:
+def captured[Value](work: Callable[[], Value]) -> tuple[torch.cuda.CUDAGraph, Value]:
     """Unlike torch.cuda.graph, this keeps the allocator's cache, which is slow to refill."""
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
+
+os.environ["OVERLAP_PROFILE"] = ""  # A developer's own profile would change what "auto" picks.
 
 
 def pytest_addoption(parser):

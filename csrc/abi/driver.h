@@ -18,11 +18,14 @@
   X(cuStreamSynchronize, int(void*))                                                            \
   X(cuStreamWaitEvent, int(void*, void*, unsigned))                                             \
   X(cuStreamWriteValue32_v2, int(void*, uint64_t, uint32_t, unsigned))                          \
+  X(cuStreamWaitValue32_v2, int(void*, uint64_t, uint32_t, unsigned))                           \
   X(cuStreamGetCaptureInfo_v3, int(void*, int*, uint64_t*, void**, void*, void*, size_t*))      \
   X(cuEventCreate, int(void**, unsigned))                                                       \
   X(cuEventDestroy_v2, int(void*))                                                              \
   X(cuEventRecordWithFlags, int(void*, void*, unsigned))                                        \
   X(cuMemcpyAsync, int(uint64_t, uint64_t, size_t, void*))                                      \
+  X(cuTensorMapEncodeTiled, int(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*,  \
+                                const uint32_t*, const uint32_t*, int, int, int, int))          \
   X(cuModuleLoadData, int(void**, const void*))                                                 \
   X(cuModuleGetFunction, int(void**, void*, const char*))                                       \
   X(cuFuncSetAttribute, int(void*, int, int))                                                   \
@@ -32,6 +35,13 @@
 #define OVERLAP_DRIVER_CONSTANTS(X)       \
   X(CU_STREAM_NON_BLOCKING, 1)            \
   X(CU_STREAM_CAPTURE_STATUS_NONE, 0)     \
+  X(CU_STREAM_WAIT_VALUE_GEQ, 0)          \
+  X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)     \
+  X(CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2) \
+  X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0) \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)     \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)    \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)    \
   X(CU_EVENT_DISABLE_TIMING, 2)           \
   X(CU_EVENT_RECORD_EXTERNAL, 1)          \
   X(CU_EVENT_WAIT_EXTERNAL, 1)            \

@@ -17,7 +17,10 @@ struct Control {
   uint32_t credit[kMaxRanks];   // The slot that step s writes to is free.
   uint32_t fault;               // The first sign of trouble on any rank; never cleared.
   uint32_t timeout_ms;
-  uint32_t unused[2];
+  // Counters of the fused kernel, which leaves them at zero. No peer touches them.
+  uint32_t counters[6];
+  uint32_t progress[kMaxRanks];  // How much of the message of step s is ready.
+  uint64_t status;               // The address of a word through which the host learns of a fault.
   // Where this rank signals, as this process maps it.
   uint64_t arrival_route[kMaxRanks];
   uint64_t credit_route[kMaxRanks];

@@ -8,13 +8,13 @@ CudaTransport::CudaTransport(int rank, std::vector<uintptr_t> controls, int devi
                              uintptr_t status, Kernel take, Kernel finish)
     : Transport(rank, std::move(controls)),
       device_(device),
-      status_(status),
       take_(take),
       finish_(finish),
       order_(device),
       helper_(make_stream(device, /*urgent=*/false)),
       // Where ranks share a GPU, copies are kernels and must not queue behind GEMMs.
       sender_(make_stream(device, /*urgent=*/true)) {
+  image_.status = status;
   for (int index = 0; index < kLiveMarks; ++index) events_.push_back(make_event(device));
 }
 
@@ -23,7 +23,9 @@ Stream CudaTransport::stream(Lane lane) const {
   return lane == Lane::kHelper ? helper_.get() : sender_.get();
 }
 
-uint32_t CudaTransport::fault() const { return *reinterpret_cast<volatile uint32_t*>(status_); }
+uint32_t CudaTransport::fault() const {
+  return *reinterpret_cast<volatile uint32_t*>(image_.status);
+}
 
 void CudaTransport::store(uintptr_t destination, const void* source, size_t bytes) {
   DeviceScope scope(device_);
@@ -43,7 +45,7 @@ void CudaTransport::end() {
 }
 
 void CudaTransport::abandon(uint32_t word) noexcept {
-  if (!fault()) *reinterpret_cast<volatile uint32_t*>(status_) = word;
+  if (!fault()) *reinterpret_cast<volatile uint32_t*>(image_.status) = word;
   try {
     for (int step = 0; step < size(); ++step) {
       OVERLAP_CALL(Driver, cuStreamWriteValue32_v2, caller_, image_.fault_route[step], word, 0);
@@ -79,15 +81,18 @@ void CudaTransport::send(int step, const Message& message, const Pointers& point
 
 void CudaTransport::take(Lane lane, const Take& take) {
   take_.launch(stream(lane), {1, 1, 1},
-               {take.flags, uint64_t(take.first), uint64_t(take.last), take.expected, take.late,
-                take.wrong, field(offsetof(Control, timeout_ms)), field(offsetof(Control, fault)),
-                field(offsetof(Control, fault_route)), uint64_t(size())});
+               {field(0), uint64_t(size()), take.flags, uint64_t(take.first), uint64_t(take.last),
+                take.expected, take.late, take.wrong});
+}
+
+void CudaTransport::await_progress(int step, uint32_t count) {
+  OVERLAP_CALL(Driver, cuStreamWaitValue32_v2, sender_.get(), progress(step), count,
+               abi::CU_STREAM_WAIT_VALUE_GEQ);
 }
 
 void CudaTransport::finish(Span output, bool release) {
   finish_.launch(caller_, {1, 1, 1},
-                 {output.address, uint64_t(output.bytes), field(offsetof(Control, fault)), status_,
-                  field(offsetof(Control, credit_route)), uint64_t(release ? size() : 0), kCredit});
+                 {field(0), uint64_t(release ? size() : 0), output.address, uint64_t(output.bytes)});
 }
 
 }  // namespace overlap

@@ -25,6 +25,7 @@ class CudaTransport : public Transport {
   void run(Lane lane, const Works& works, const Pointers& pointers) override;
   void send(int step, const Message& message, const Pointers& pointers, uint32_t signature) override;
   void take(Lane lane, const Take& take) override;
+  void await_progress(int step, uint32_t count) override;
   void finish(Span output, bool release) override;
 
  protected:
@@ -35,7 +36,6 @@ class CudaTransport : public Transport {
   void store(uintptr_t destination, const void* source, size_t bytes) override;
 
   int device_;
-  uintptr_t status_;
   Kernel take_, finish_;
   CallOrder order_;
   Handle helper_, sender_;

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <stdexcept>
 
 namespace overlap {
 namespace {
@@ -23,7 +24,9 @@ HostTransport::HostTransport(int rank, std::vector<uintptr_t> controls,
                              std::function<void()> check_interrupt)
     : Transport(rank, std::move(controls)),
       check_interrupt_(std::move(check_interrupt)),
-      copier_([this] { copy_until_stopped(); }) {}
+      copier_([this] { copy_until_stopped(); }) {
+  image_.status = field(offsetof(Control, fault));
+}
 
 HostTransport::~HostTransport() {
   {
@@ -116,6 +119,11 @@ void HostTransport::take(Lane, const Take& take) {
     if (seen != take.expected) return report(take.wrong | step);
     publish(flag, 0);
   }
+}
+
+// The work that counts ran on this thread.
+void HostTransport::await_progress(int step, uint32_t count) {
+  if (acquire(progress(step)) != count) throw std::logic_error("a message was miscounted");
 }
 
 void HostTransport::finish(Span output, bool release) {

@@ -25,6 +25,7 @@ class HostTransport : public Transport {
   void run(Lane, const Works& works, const Pointers& pointers) override;
   void send(int step, const Message& message, const Pointers& pointers, uint32_t signature) override;
   void take(Lane, const Take& take) override;
+  void await_progress(int step, uint32_t count) override;
   void finish(Span output, bool release) override;
 
  private:

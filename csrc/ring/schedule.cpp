@@ -1,5 +1,5 @@
-// A wait for step s always depends on this rank's own send of step s. So the schedule is live in
-// every serial order that respects its dependencies: with one hardware queue, with a host that
+// In a chunked exchange, a wait for step s depends on this rank's own send of step s. So it is live
+// in every serial order that respects its dependencies: with one hardware queue, with a host that
 // blocks to load a kernel, and however a graph orders its branches. It also means that a wait
 // seldom spins on an SM that a GEMM wants, since the peer's send ends when ours does.
 #include "ring/schedule.h"
@@ -44,16 +44,26 @@ void Schedule::enqueue(Stream caller, const Pointers& pointers) const {
   try {
     link.begin(caller);
     for (const Exchange& exchange : exchanges_) {
-      if (&exchange != &exchanges_.front()) link.finish({}, /*release=*/true);
+      if (exchange.kind == Exchange::Kind::kDirect) {
+        link.run(Lane::kCaller, exchange.chunks[0], pointers);
+        continue;
+      }
       take_credits(exchange);
-      if (exchange.kind == Exchange::Kind::kGather) {
+      if (exchange.fused()) {
+        send_beside(exchange, pointers);
+      } else if (exchange.kind == Exchange::Kind::kGather) {
         gather(exchange, pointers);
       } else {
         scatter(exchange, pointers);
       }
       link.run(Lane::kCaller, exchange.epilogue, pointers);
+      if (exchange.fused()) continue;
+      if (&exchange == &exchanges_.back()) {
+        finish(pointers);
+      } else {
+        link.finish({}, /*release=*/true);
+      }
     }
-    finish(pointers);
     link.end();
   } catch (...) {
     link.abandon(fault_word(Cause::kAbandoned, exchanges_.front().signature, link.rank()));
@@ -95,6 +105,21 @@ void Schedule::scatter(const Exchange& exchange, const Pointers& pointers) const
   join_chunks(link, exchange);
   link.after(Lane::kCaller, link.mark(Lane::kSend));
   take_arrivals(Lane::kCaller, exchange, 1, link.size());
+}
+
+// Whatever waits is enqueued after what it waits for. A graph does not keep that order, so these
+// two kinds are never captured.
+void Schedule::send_beside(const Exchange& exchange, const Pointers& pointers) const {
+  Transport& link = *transport_;
+  const bool counted = exchange.kind == Exchange::Kind::kCounted;
+  link.after(Lane::kSend, link.mark(Lane::kCaller));
+  if (counted) link.run(Lane::kCaller, exchange.chunks[0], pointers);
+  for (int step = 1; step < link.size(); ++step) {
+    if (counted) link.await_progress(step, exchange.count);
+    link.send(step, exchange.messages[step], pointers, exchange.signature);
+  }
+  if (!counted) link.run(Lane::kCaller, exchange.chunks[0], pointers);
+  link.after(Lane::kCaller, link.mark(Lane::kSend));
 }
 
 void Schedule::take_credits(const Exchange& exchange) const {

@@ -10,6 +10,10 @@ struct Exchange {
   enum class Kind {
     kGather,   // Chunk s consumes the message that arrives at step s.
     kScatter,  // Chunk s produces the message that leaves at step s.
+    // In these, chunk 0 is all of the work. Fused kernels take the arrivals and give the credits.
+    kDirect,   // They also take the credits and send.
+    kGated,    // They wait for each message while the copy engines send.
+    kCounted,  // They count the progress of each message, which leaves when it reaches `count`.
   };
 
   Kind kind;
@@ -19,11 +23,14 @@ struct Exchange {
   std::vector<Works> chunks;      // By step; step 0 is this rank's own.
   std::vector<Message> messages;  // By step; step 0 is unused.
   Works epilogue;                 // Runs when every chunk is done and every message is in.
+  uint32_t count = 0;
+
+  bool fused() const { return kind != Kind::kGather && kind != Kind::kScatter; }
 };
 
 class Schedule {
  public:
-  // `outputs` are filled with NaN after a fault.
+  // `outputs` are filled with NaN after a fault, unless fused kernels see to that.
   Schedule(std::shared_ptr<Transport> transport, std::vector<Exchange> exchanges,
            std::vector<std::pair<Address, int64_t>> outputs);
 
@@ -32,6 +39,7 @@ class Schedule {
  private:
   void gather(const Exchange& exchange, const Pointers& pointers) const;
   void scatter(const Exchange& exchange, const Pointers& pointers) const;
+  void send_beside(const Exchange& exchange, const Pointers& pointers) const;
   void take_credits(const Exchange& exchange) const;
   void take_arrivals(Lane lane, const Exchange& exchange, int first, int last) const;
   void finish(const Pointers& pointers) const;

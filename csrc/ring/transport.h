@@ -59,6 +59,8 @@ class Transport {
   virtual void send(int step, const Message& message, const Pointers& pointers,
                     uint32_t signature) = 0;
   virtual void take(Lane lane, const Take& take) = 0;
+  // Holds the send lane until local work, which is already enqueued, has counted this far.
+  virtual void await_progress(int step, uint32_t count) = 0;
 
   // On the caller's lane: after a fault fills `output` with NaN; otherwise, if `release`, tells
   // the senders that our slots are free.
@@ -67,6 +69,10 @@ class Transport {
  protected:
   // Writes to memory of this rank and waits for that.
   virtual void store(uintptr_t destination, const void* source, size_t bytes) = 0;
+
+  uintptr_t progress(int step) const {
+    return field(offsetof(Control, progress)) + step * sizeof(uint32_t);
+  }
 
   Control image_{};
 

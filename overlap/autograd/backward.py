@@ -15,7 +15,6 @@ from overlap.collective import Collective
 from overlap.matmul.operand import Input, public
 from overlap.options import MXFP8
 from overlap.plan.matrix import as_rows
-from overlap.plan.recording import give_up_recording
 from overlap.request import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -173,7 +172,6 @@ class _Backward:
             return Operands(self._scattered_in_chunks(), of_weights, of_biases)
         call = Collective(self._request, self._operands)
         (backend, _), problem, size = call.backend(), call.problem, call.team.size
-        give_up_recording()  # The ring calls tasks back.
         tokens = Tokens(size, problem.rows, problem.outer, factors.scaling)
         both = [needed and not tokens.rearranged for needed in needs.weights]
         incoming = [
@@ -234,7 +232,6 @@ class _Backward:
             mirror = self._mirror(ALL_GATHER, self._incoming[0], weight, keep=shared)
             (of_a,), gathered, arrived = Collective(*mirror).run(cargo)
         else:
-            give_up_recording()  # The ring calls a task back.
             arrived = backend.gather_beside(cargo, lambda: None)
         if needs.weights[0]:
             leading = (math.prod(self._product.a.shape[:-1]),)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from overlap.matmul.operand import Operand, block_scales
 from overlap.matmul.route import Route, choose_route
 from overlap.problem import Problem
 
-Settings = TypeVar("Settings")
 # Local work for the current stream. It must not call the group.
 Task = Callable[[], object]
 
@@ -41,7 +40,7 @@ class Result(NamedTuple):
     cargo: Sequence[Tensor] = ()
 
 
-class Backend(Resource, ABC, Generic[Settings]):
+class Backend[Settings](Resource, ABC):
     """One per team and device. Making one and running it are both collective."""
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Picks the backend for a call. Every rank picks alike, since only shared facts enter."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,14 +8,16 @@ import torch
 import torch.distributed as dist
 
 from overlap.backends.base import Backend
+from overlap.backends.cost import estimates, machine_of, method_for, whole_route
 from overlap.backends.cublasmp import CublasMpBackend
 from overlap.backends.fused import FusedBackend
+from overlap.backends.profile import tuned
 from overlap.backends.ring import RingBackend
 from overlap.backends.serial import SerialBackend
 from overlap.backends.solo import SoloBackend
 from overlap.comm.team import Team
 from overlap.errors import UnsupportedError
-from overlap.options import BACKENDS, Options
+from overlap.options import BACKENDS, Fused, Options
 from overlap.problem import Problem
 
 TYPES: dict[str, type[Backend[Any]]] = {
@@ -23,10 +26,6 @@ TYPES: dict[str, type[Backend[Any]]] = {
     "cublasmp": CublasMpBackend,
     "torch": SerialBackend,
 }
-
-# Below either, launches and half-empty waves cost a chunked GEMM more than overlap gains.
-CHUNK_ROWS = 512
-CHUNK_FLOPS = 1e10
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,8 @@ class Explanation:
     transport: str | None = None  # Of "fused": "kernel" or "copies".
 
     def __str__(self) -> str:
-        lines = [f"{self.backend}: {self.kernel} ({'emulated' if self.emulated else 'native'})"]
+        title = f"{self.backend} by {self.transport}" if self.transport else self.backend
+        lines = [f"{title}: {self.kernel} ({'emulated' if self.emulated else 'native'})"]
         return "\n".join(lines + [f"  not {name}: {why}" for name, why in self.passed_over.items()])
 
 
@@ -51,33 +51,45 @@ def refusal(team: Team, device: torch.device, name: str) -> str | None:
     return team.once(("refusal", name, device), lambda: TYPES[name].refusal(team, device))
 
 
-def _too_small(team: Team, device: torch.device, problem: Problem) -> str | None:
-    if device.type != "cuda" or "nccl" not in dist.get_backend_config(team.group):
-        return None
-    rows = problem.chunk_rows(team.size)
-    if rows >= CHUNK_ROWS and 2 * rows * problem.k * sum(problem.widths) >= CHUNK_FLOPS:
-        return None
-    return (
-        f"a chunk of {rows} × {sum(problem.widths)} × {problem.k} is too small to gain by overlap"
-    )
+def _estimates(team: Team, device: torch.device, problem: Problem) -> dict[str, float]:
+    """In µs. Ties go to the one that is listed first."""
+    if team.size == 1:
+        return dict.fromkeys(("ring", "torch", "cublasmp", "fused"), 0)
+    if device.type != "cuda":
+        return dict.fromkeys(TYPES, 0)
+    route, machine = whole_route(problem, team.size, device), machine_of(team, device)
+    has_nccl = not refusal(team, device, "torch") and "nccl" in dist.get_backend_config(team.group)
+    return estimates(problem, route, machine) | ({} if has_nccl else {"torch": math.inf})
+
+
+def _cheapest(team: Team, device: torch.device, problem: Problem) -> Choice:
+    times = _estimates(team, device, problem)
+    refusal(team, device, "fused")  # It is collective, and ranks may differ on "fused" or "ring".
+    chosen, passed_over = "", {}
+    for name in sorted(times, key=times.__getitem__):
+        if not chosen and (reason := refusal(team, device, name)):
+            passed_over[name] = reason
+        elif not chosen:
+            chosen = name
+        elif times[chosen] < times[name] < math.inf:
+            passed_over[name] = f"about {times[name]:.0f} µs, against {times[chosen]:.0f}"
+        else:
+            passed_over[name] = f"{chosen} comes first"
+    return Choice(BACKENDS[chosen], passed_over)
+
+
+def _imposed(options: Options, why: str) -> Choice:
+    return Choice(options, {name: why for name in TYPES if name != options.name})
 
 
 def choose(team: Team, device: torch.device, problem: Problem, named: Options | None) -> Choice:
     if named is not None:
         if reason := refusal(team, device, named.name):
             raise UnsupportedError(f'the backend "{named.name}" cannot run here: {reason}')
-        return Choice(named, {name: "another was named" for name in TYPES if name != named.name})
-    too_small = _too_small(team, device, problem)
-    chosen, passed_over = None, {}
-    for name in TYPES:
-        if chosen:
-            passed_over[name] = f"{chosen} comes first"
-        elif name != "torch" and (reason := too_small or refusal(team, device, name)):
-            passed_over[name] = reason
-        else:
-            chosen = name
-    assert chosen is not None
-    return Choice(BACKENDS[chosen], passed_over)
+        return _imposed(named, "another was named")
+    if (winner := tuned(team, device, problem)) and not refusal(team, device, winner.name):
+        return _imposed(winner, f"the tuning profile names {winner.name}")
+    return _cheapest(team, device, problem)
 
 
 def _type_for(team: Team, options: Options) -> type[Backend[Any]]:
@@ -94,4 +106,8 @@ def explanation(
 ) -> Explanation:
     options, passed_over = choose(team, device, problem, named)
     route = _type_for(team, options).route(problem, team.size, device)
-    return Explanation(options.name, str(route), route.is_emulated_on(device), passed_over)
+    kernel, transport = str(route), None
+    if isinstance(options, Fused) and team.size > 1:
+        transport, persistent, _ = method_for(problem, route, machine_of(team, device), options)
+        kernel = f"persistent {kernel}" if persistent else kernel
+    return Explanation(options.name, kernel, route.is_emulated_on(device), passed_over, transport)

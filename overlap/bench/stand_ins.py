@@ -57,6 +57,5 @@ class StandInGroup:
             team.once(("refusal", name, device), lambda: "the stand-in peers do not run NCCL")
         for name in ("ring", "fused"):
             team.once(("refusal", name, device), lambda: None)
-        team.once("has NCCL", lambda: False)
         ignore_profile(team, device)
         self.link = team.once(("link", device), lambda: SlowLink(team, device))

@@ -7,9 +7,16 @@ from functools import cache
 from typing import NamedTuple
 
 from overlap.check.precisions import PRECISIONS
+from overlap.options import TILES, TRANSPORTS, Fused, Options
 
 Axes = Mapping[str, Sequence[str]]
-BACKENDS = ("ring", "cublasmp", "torch", "auto")
+BACKENDS = ("fused", "ring", "cublasmp", "torch", "auto")
+# What a case may name instead of "fused", to force its transport and its tile.
+FUSED: dict[str, Options] = {
+    "fused_kernel": Fused("kernel"),
+    "fused_copies": Fused("copies"),
+    **{f"fused_{way}_{tile}": Fused(way, tile) for way in TRANSPORTS for tile in TILES},
+}
 
 # One rank's rows, n and k.
 SHAPES = {
@@ -23,6 +30,8 @@ SHAPES = {
     "no_columns": (16, 0, 64),
     "no_k": (16, 32, 0),
 }
+# With more tiles than a rank has blocks, so that each block moves from chunk to chunk.
+TILED_SHAPES = {"many_tiles": (328, 2320, 272), "wide_rows": (200, 528, 2064)}
 EXTRAS = {
     "ag": ("single", "list", "gathered"),
     "rs": ("single",),
@@ -55,6 +64,10 @@ class Case(NamedTuple):
     @property
     def name(self) -> str:
         return "-".join(self)
+
+    @property
+    def options(self) -> str | Options:
+        return FUSED.get(self.backend, self.backend)
 
 
 class CastCase(NamedTuple):
@@ -107,7 +120,8 @@ def _with_every_value(rows: list[dict[str, str]]) -> list[dict[str, str]]:
     return kept
 
 
-def axes_of(operation: str, on_gpu: bool, ranks: int) -> Axes:
+def axes_of(operation: str, on_gpu: bool, ranks: int, forms: Sequence[str] = ()) -> Axes:
+    """`forms` of a backend are one more axis."""
     groups = ("world", "subgroup", "alone") if ranks > 2 else ("world", "alone")[:ranks]
     return {
         "precision": tuple(PRECISIONS),
@@ -120,12 +134,14 @@ def axes_of(operation: str, on_gpu: bool, ranks: int) -> Axes:
         "data": ("normal", "integers"),
         "group": ("alone",) if operation == "gemm" else groups,
         "mode": ("eager", "graph") if on_gpu else ("eager",),
-    }
+    } | ({"backend": forms} if forms else {})
 
 
 @cache
-def _rows(operation: str, on_gpu: bool, ranks: int, exhaustive: bool) -> list[dict[str, str]]:
-    axes = axes_of(operation, on_gpu, ranks)
+def _rows(
+    operation: str, on_gpu: bool, ranks: int, exhaustive: bool, forms: Sequence[str]
+) -> list[dict[str, str]]:
+    axes = axes_of(operation, on_gpu, ranks, forms)
     rows = []
     # Apart, or the many quantised formats would take most pairs of the other axes for themselves.
     for quantised in (False, True):
@@ -140,9 +156,11 @@ def _rows(operation: str, on_gpu: bool, ranks: int, exhaustive: bool) -> list[di
 
 
 @cache
-def _backward_rows(operation: str, on_gpu: bool, ranks: int) -> list[dict[str, str]]:
+def _backward_rows(
+    operation: str, on_gpu: bool, ranks: int, forms: Sequence[str]
+) -> list[dict[str, str]]:
     axes = {
-        **axes_of(operation, on_gpu, ranks),
+        **axes_of(operation, on_gpu, ranks, forms),
         "precision": DIFFERENTIATED,
         "extra": EXTRAS[operation][:3],
         "data": ("normal",),
@@ -157,6 +175,20 @@ def _fp8_output_cases() -> Iterator[Case]:
     extras = ("to_e4m3", "to_e4m3_with_c", "to_e5m2_with_c")
     for precision, extra, bias in itertools.product(precisions, extras, ("no_bias", "bias")):
         yield Case("gemm", "local", precision, bias=bias, extra=extra, group="alone")
+
+
+def _tile_cases() -> Iterator[Case]:
+    """Each transport with each tile, which only a large product would get by itself."""
+    axes = {
+        "backend": [name for name in FUSED if name.endswith(TILES)],
+        "operation": ("ag", "rs", "ar"),
+        "precision": ("bf16", "fp8", "fp8_fast", "e4m3_e4m3"),
+        "shape": tuple(TILED_SHAPES),
+        "form": ("matrix", "dim1"),
+        "bias": ("no_bias", "bias"),
+        "data": ("normal", "integers"),
+    }
+    yield from (Case(**row) for row in pairwise(axes))
 
 
 def _cast_cases() -> Iterator[CastCase]:
@@ -178,10 +210,11 @@ def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case |
     # On the CPU, `quantize` is its specification.
     cases: list[Case | CastCase] = [*_cast_cases()] if on_gpu else []
     cases += _fp8_output_cases()
+    cases += _tile_cases()
     for backend, operation in [("local", "gemm"), *itertools.product(BACKENDS, ("ag", "rs", "ar"))]:
-        rows = _rows(operation, on_gpu, ranks, exhaustive) + _backward_rows(
-            operation, on_gpu, ranks
-        )
+        forms = ("fused_kernel", "fused_copies") if backend == "fused" else ()
+        rows = _rows(operation, on_gpu, ranks, exhaustive, forms)
+        rows = rows + _backward_rows(operation, on_gpu, ranks, forms)
         rows = _with_every_value(rows) if backend == "auto" else rows  # It runs one of the others.
-        cases += [Case(operation, backend, **row) for row in rows]
+        cases += [Case(**{"operation": operation, "backend": backend, **row}) for row in rows]
     return list(dict.fromkeys(cases))

@@ -27,7 +27,7 @@ class _Skip(Exception):
 
 def _replayed(trial: Trial) -> Any:
     """Captured on zeros and replayed on the real inputs, so that stale data cannot pass."""
-    call, inputs = trial.caller(trial.case.backend), [as_bytes(each) for each in trial.inputs()]
+    call, inputs = trial.caller(trial.case.options), [as_bytes(each) for each in trial.inputs()]
     originals = [each.clone() for each in inputs]
     for each in inputs:
         each.zero_()
@@ -79,7 +79,7 @@ class Runner:
             elif (group := self._groups[case.group]) is not None:
                 self._try(case, group)
         except _Skip as skip:
-            required = isinstance(case, Case) and case.backend in self._required
+            required = isinstance(case, Case) and case.backend.partition("_")[0] in self._required
             return Outcome(case.name, "failed" if required else "skipped", str(skip))
         except Mismatch as error:
             return Outcome(case.name, "failed", f"on rank {self._world.rank}, {error}")
@@ -92,11 +92,11 @@ class Runner:
         kind = Trial if case.gradients == "forward" else GradientTrial
         trial = kind(case, group, group.rank(), group.size(), self._world.device)
         try:
-            kernel = trial.explain(case.backend).kernel
+            kernel = trial.explain(case.options).kernel
         except overlap.UnsupportedError as refusal:
             raise _Skip(refusal) from refusal
         result, _graph = (
-            _replayed(trial) if case.mode == "graph" else (trial.caller(case.backend)(), None)
+            _replayed(trial) if case.mode == "graph" else (trial.caller(case.options)(), None)
         )
         overlap.synchronize(group)
         trial.verify(result, kernel)

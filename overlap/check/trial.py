@@ -9,7 +9,7 @@ from torch import Tensor
 
 import overlap
 from overlap.check import verdict
-from overlap.check.cases import SHAPES, Case
+from overlap.check.cases import SHAPES, TILED_SHAPES, Case
 from overlap.check.operands import draw, effective, in_format, laid_out, storage_of
 from overlap.check.precisions import PRECISIONS, Precision
 from overlap.check.verdict import Expected, Mismatch, expect_close, expect_equal
@@ -41,7 +41,7 @@ class Trial:
         """`sizes` (one rank's rows, n, k) and `precision` replace those that the case names."""
         self.case, self.group, self.rank, self.size, self.device = case, group, rank, size, device
         self.precision = precision or PRECISIONS[case.precision]
-        rows, width, self._k = sizes or SHAPES[case.shape]
+        rows, width, self._k = sizes or (SHAPES | TILED_SHAPES)[case.shape]
         if case.operation == "rs":
             rows *= size
         elif case.operation == "ar" and case.shape == "aligned":

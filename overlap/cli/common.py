@@ -3,7 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -14,7 +14,6 @@ from overlap.comm.topology import places, shares_gpu
 from overlap.workers import World
 
 Report = dict[str, Any]
-Item = TypeVar("Item")
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -26,7 +25,9 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
-def progress(items: Iterable[Item], total: int, title: str, shown: bool = True) -> Iterable[Item]:
+def progress[Item](
+    items: Iterable[Item], total: int, title: str, shown: bool = True
+) -> Iterable[Item]:
     console = Console(stderr=True)
     hidden = not (shown and console.is_terminal)
     # A refreshing thread would compete with the calls being timed.

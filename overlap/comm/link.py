@@ -38,7 +38,8 @@ class Link(Resource):
         self.slot_bytes = 0
         self.plans: PlanCache[Program] = PlanCache()  # They hold the inbox's addresses.
         self._inbox = SharedBuffer([], None)
-        self._captured: dict[int, SharedBuffer] = {}
+        self.routes = torch.empty(0)  # Each step's destination, for kernels that send.
+        self._captured: dict[int, object] = {}
         self.transport = self._connect()
         self.transport.reset(self._milliseconds(team.timeout))
         self._meet()
@@ -95,6 +96,8 @@ class Link(Resource):
         self._agree_to_grow(slot_bytes)
         wanted = round_up(max(slot_bytes, self.slot_bytes * 3 // 2, 1), SLOT_ALIGNMENT)
         self._inbox, self.slot_bytes = self._allocate_inbox(wanted), wanted
+        routes = [self.destination(step) for step in range(self.team.size)]
+        self.routes = torch.tensor(routes, dtype=torch.int64, device=self.device)
         self.plans.clear()
         self.synchronize()
         self._meet()
@@ -113,7 +116,7 @@ class Link(Resource):
     def note_use(self) -> None:
         """A graph keeps the addresses that it captured, so its inbox must outlive any growth."""
         if is_capturing(self.device):
-            self._captured[self.slot_bytes] = self._inbox
+            self._captured[self.slot_bytes] = (self._inbox, self.routes)
 
     def raise_fault(self) -> None:
         if word := self.transport.fault():

@@ -2,9 +2,9 @@
 
 import math
 import struct
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 import triton
@@ -12,10 +12,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from overlap import _C
+from overlap.kernels.tma import Tiled
 from overlap.libraries import load_cuda
 from overlap.plan.matrix import ABSOLUTE, ALIGNMENT, Matrix
 
 Argument = Matrix | int | float | None
+# A field of 64 bits in a tuple that a kernel takes. A field that is an `int` has 32.
+Long = Any  # An int, or an address.
 
 _POINTER_TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 
@@ -24,7 +27,7 @@ class Variant(NamedTuple):
     """One compilation of a kernel. Sizes are never part of it, only what divides them."""
 
     function: Any
-    types: tuple[tuple[str, str], ...]
+    types: tuple[tuple[str, Any], ...]
     constants: tuple[tuple[str, object], ...] = ()
     divisors: tuple[tuple[str, int], ...] = ()
     warps: int = 4
@@ -38,15 +41,20 @@ class Variant(NamedTuple):
             dict(self.constants),
             {(names.index(name),): [["tt.divisibility", by]] for name, by in self.divisors},
         )
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+
+@cache
+def _compiled(device: torch.device, variant: Variant) -> Any:
+    major, minor = torch.cuda.get_device_capability(device)
+    return variant.compile(10 * major + minor)
 
 
 @cache
 def load(device: torch.device, variant: Variant) -> _C.Kernel:
     load_cuda()
-    major, minor = torch.cuda.get_device_capability(device)
-    compiled = variant.compile(10 * major + minor)
+    compiled = _compiled(device, variant)
     about = compiled.metadata
     assert about.global_scratch_size == 0, "the extension passes no scratch memory"
     cubin = compiled.asm["cubin"]
@@ -100,4 +108,40 @@ def kernel_work(
         warps,
         stages,
     )
-    return _C.KernelWork(load(device, variant), (programs, 1, 1), [*map(_word, given.values())])
+    words = [*map(_word, given.values())]
+    return _C.KernelWork(load(device, variant), (programs, 1, 1), words, {})
+
+
+@cache
+def field_types(kind: Any) -> Any:
+    return kind(*("i32" if each is int else "i64" for each in get_type_hints(kind).values()))
+
+
+def structured_work(
+    device: torch.device,
+    function: Any,
+    programs: int,
+    arguments: Sequence[Any],
+    constants: Mapping[str, object],
+    warps: int,
+    stages: int = 1,
+) -> _C.Work:
+    """A launch whose arguments are layouts and named tuples. No value makes a new variant."""
+    types = [a.type if isinstance(a, Tiled) else field_types(type(a)) for a in arguments]
+    named = tuple(zip(function.arg_names, types, strict=False))
+    variant = Variant(function, named, tuple(constants.items()), (), warps, stages)
+    kernel, index = load(device, variant), device.index or 0
+    boxes = iter(getattr(_compiled(device, variant).metadata, "tensordesc_meta", None) or ())
+    words: list[Long] = []
+    maps = {}
+    for argument in arguments:
+        if not isinstance(argument, Tiled):
+            words += argument
+            continue
+        box, itemsize = next(boxes), argument.dtype.itemsize
+        shape = (argument.sizes, argument.strides, box["block_size"][::-1])
+        maps[len(words)] = _C.TensorMap(index, itemsize, *shape, box["swizzle"])
+        # Triton follows a map with its sizes and strides, which our kernels do not read.
+        words += [0] * (1 + 2 * len(argument.sizes))
+    addresses = [each if isinstance(each, _C.Address) else _word(each) for each in words]
+    return _C.KernelWork(kernel, (programs, 1, 1), addresses, maps)

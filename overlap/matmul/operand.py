@@ -1,6 +1,6 @@
 """Operands in canonical form: both sides of a product are rows × k, so the product is a @ b.T."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,10 @@ from overlap.plan.program import Builder
 from overlap.quant.cast import ShareAmax, cast
 from overlap.quant.tensor import Copy, QuantizedTensor
 
-Part = TypeVar("Part", Tensor, Matrix)
 Input = Tensor | QuantizedTensor
 
 
-class Operand(NamedTuple, Generic[Part]):
+class Operand[Part: (Tensor, Matrix)](NamedTuple):
     values: Part
     scales: Part | None = None  # One FP32 number, or E8M0 in rows × blocks.
     swizzled: Part | None = None
@@ -26,12 +25,12 @@ def next_operand(builder: Builder) -> Operand[Matrix]:
     return Operand(builder.matrix(), builder.optional(), builder.optional())
 
 
-def block_scales(operand: Operand[Part]) -> Part | None:
+def block_scales[Part: (Tensor, Matrix)](operand: Operand[Part]) -> Part | None:
     scales = operand.scales
     return scales if scales is not None and scales.dtype == E8M0 else None
 
 
-def tensor_scale(operand: Operand[Part]) -> Part | None:
+def tensor_scale[Part: (Tensor, Matrix)](operand: Operand[Part]) -> Part | None:
     scales = operand.scales
     return scales if scales is not None and scales.dtype != E8M0 else None
 

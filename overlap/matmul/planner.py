@@ -42,15 +42,25 @@ class Planner:
             return operand
         if values.batch > 1 and not self._batches(values):
             blocks = block_scales(operand)
-            scales = self._packed(blocks) if blocks else operand.scales
-            operand = Operand(self._packed(values), scales)
+            scales = self.packed(blocks) if blocks else operand.scales
+            operand = Operand(self.packed(values), scales)
         if kernel is Kernel.DECODED:
             return self._decoded(operand)
         if kernel is Kernel.REBASED:
             return self._rebased(operand)
         if kernel is Kernel.SKINNY and not operand.scales and not operand.values.row_major:
-            return Operand(self._packed(operand.values))
+            return Operand(self.packed(operand.values))
         return self._for_fp8_cores(operand) if self._route.on_fp8_cores else operand
+
+    def prepare_for_tma(self, operand: Operand[Matrix]) -> Operand[Matrix]:
+        """The operand as the fused kernel reads it."""
+        values, scales, _ = (
+            self._decoded(operand) if self._route.kernel is Kernel.DECODED else operand
+        )
+        legible = values.row_major or values.dtype.itemsize > 1
+        if not legible or values.alignment < ALIGNMENT:
+            values = self.packed(values)
+        return Operand(values, self.packed(scales) if scales and not scales.is_dense else scales)
 
     def multiply(
         self, out: Matrix, a: Operand[Matrix], b: Operand[Matrix], epilogue: Epilogue
@@ -106,7 +116,7 @@ class Planner:
         addends = (epilogue.bias, epilogue.c)
         return self._route.writes(out.dtype) and all(m.dtype == out.dtype for m in addends if m)
 
-    def _packed(self, matrix: Matrix) -> Matrix:
+    def packed(self, matrix: Matrix) -> Matrix:
         packed = self._scratch(matrix.dtype, matrix.batch * matrix.rows, matrix.cols)
         self.copy(packed, matrix)
         return packed
@@ -135,7 +145,7 @@ class Planner:
         values, scales, swizzled = operand
         legible = values.row_major or (self._hardware.any_layout and values.rows % BLOCK == 0)
         if not legible or values.alignment < ALIGNMENT:
-            values = self._packed(values)
+            values = self.packed(values)
         if (blocks := block_scales(operand)) and not swizzled:
             swizzled = self._scratch(E8M0, 1, swizzled_count(values.rows, values.cols))
             self.engine.swizzle(swizzled, blocks)

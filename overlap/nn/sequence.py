@@ -1,7 +1,6 @@
 """Entering and leaving a sequence-parallel region, and the replicated parameters inside it."""
 
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +10,6 @@ from torch.nn import Module
 from overlap.nn.linear import ParallelLinear
 from overlap.nn.ranks import Gather, Ranks, Split, summed
 from overlap.plan.matrix import ceil_div
-
-AnyModule = TypeVar("AnyModule", bound=Module)
 
 
 def split_sequence(x: Tensor, dim: int = 0, group: ProcessGroup | None = None) -> Tensor:
@@ -49,7 +46,9 @@ def _hook_parameters(ranks: Ranks, module: Module, _: object = None) -> None:
             parameter.gradient_is_summed = True  # type: ignore[attr-defined]
 
 
-def sum_gradients(module: AnyModule, group: ProcessGroup | None = None) -> AnyModule:
+def sum_gradients[AnyModule: Module](
+    module: AnyModule, group: ProcessGroup | None = None
+) -> AnyModule:
     """Sums over ranks the gradients of a module that sees only this rank's tokens, such as a norm.
 
     Parallel layers inside it are left alone, since their gradients are whole already.

@@ -20,6 +20,7 @@ from overlap.bench.memory import saved_bytes
 from overlap.matmul import local
 from overlap.ops import replicated_gemm
 from overlap.workers import captured
+from tests.replays import without_replays
 
 
 def _leaves(me, rows=40, seed=0):
@@ -71,6 +72,7 @@ def only_the_input_shard_is_saved(me):
     assert saved_bytes(lambda: ag(x, frozen.t()), [frozen]) == x.element_size()
 
 
+@without_replays()
 def frozen_operands_cost_no_gemm_and_no_transfer(me):
     x, up, _ = _leaves(me)
 
@@ -88,6 +90,7 @@ def frozen_operands_cost_no_gemm_and_no_transfer(me):
     assert work(x, up.detach()) == (1, 0)  # Its GEMM is the ring's chunks.
 
 
+@without_replays()
 def each_backward_gemm_runs_while_its_transfer_is_under_way(me):
     """Rank 0 holds each GEMM until rank 1 has what it sent, which a serial schedule never would."""
     x, up, _ = _leaves(me)
@@ -109,6 +112,7 @@ def each_backward_gemm_runs_while_its_transfer_is_under_way(me):
     assert len(arrived) == 2
 
 
+@without_replays()
 def an_error_in_a_backward_gemm_reaches_every_rank(me):
     x, up, _ = _leaves(me)
     output = ag(x, up.t(), backend="ring")
@@ -122,6 +126,7 @@ def an_error_in_a_backward_gemm_reaches_every_rank(me):
             overlap.synchronize()
 
 
+@without_replays()
 def recomputation_gives_identical_gradients_and_overlaps(me):
     for scaling in (None, "fp8", "mxfp8"):
         mlp = partial(_mlp, backend="ring", scaling=scaling)
@@ -137,6 +142,7 @@ def recomputation_gives_identical_gradients_and_overlaps(me):
                 assert backward.call_count >= forward.call_count + 3
 
 
+@without_replays()
 def selective_checkpointing_can_keep_a_product(me):
     mlp = partial(_mlp, backend="ring")
     expected, counts = _step(mlp, _leaves(me)), []

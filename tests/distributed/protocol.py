@@ -26,8 +26,8 @@ def _stall(me, seconds):
         time.sleep(seconds)
 
 
-def _finish(trial):
-    trial.caller("ring")()
+def _finish(trial, backend):
+    trial.caller(backend)()
     overlap.synchronize()
 
 
@@ -35,7 +35,9 @@ def any_mix_of_calls_survives_uneven_ranks(me):
     shared, own, backends = random.Random(0), random.Random(me.rank + 1), me.backends()
     trials = []
     for _ in range(200):
-        sizes = (shared.choice((0, 1, 7, 64, 130)), shared.randint(1, 90), shared.randint(1, 90))
+        unit = shared.choice((1, 8))  # The persistent GEMM takes multiples of 8.
+        n, k = (unit * shared.randint(1, 90 // unit) for _ in range(2))
+        sizes = (shared.choice((0, 1, 7, 64, 130)), n, k)
         operation = shared.choice(OPERATIONS)
         extra = "gathered" if operation == "ag" else "single"
         backend = shared.choice([*backends, "ring", overlap.Ring(streams=1)])
@@ -61,13 +63,20 @@ def ranks_may_differ_in_layout(me):
         trial.verify(trial.caller(backend)(), "")
 
 
+def ring_and_fused_understand_each_other(me):
+    linked = me.linked()
+    for operation, shift in itertools.product(OPERATIONS, range(len(linked))):
+        me.check(operation, (70, 48, 32), linked[(me.rank + shift) % len(linked)])
+
+
 def sums_repeat_bit_for_bit(me):
-    call = me.trial("ar", (33, 40, 300), data="normal").caller("ring")
-    first = call()
-    for turn in range(9):
-        _stall(me, 0.002 * (turn % me.size == me.rank))
-        assert torch.equal(call(), first)
-    assert all(torch.equal(theirs, first.cpu()) for theirs in me.world.gather(first.cpu()))
+    for backend in me.linked():
+        call = me.trial("ar", (133, 40, 304), data="normal").caller(backend)
+        first = call()
+        for turn in range(9):
+            _stall(me, 0.002 * (turn % me.size == me.rank))
+            assert torch.equal(call(), first)
+        assert all(torch.equal(theirs, first.cpu()) for theirs in me.world.gather(first.cpu()))
 
 
 def a_bad_argument_signals_no_peer(me):
@@ -80,18 +89,18 @@ def a_bad_argument_signals_no_peer(me):
 
 
 def a_missing_rank_is_named_and_the_group_refuses_work(me):
-    for operation in OPERATIONS:
-        me.check(operation)
+    for operation, linked in itertools.product(OPERATIONS, me.linked()):
+        me.check(operation, backend=linked)
         me.world.barrier()
         overlap.configure(timeout=0.3)
         trial = me.trial(operation)
         if me.rank != 2:
             with pytest.raises(overlap.PeerError, match=r"gemm.* 0.3 s for data from rank 2"):
-                _finish(trial)
+                _finish(trial, linked)
         me.world.barrier()
         with pytest.raises(overlap.PeerError):
-            _finish(trial)
-        for backend in ("ring", "torch"):
+            _finish(trial, linked)
+        for backend in (linked, "torch"):
             with pytest.raises(overlap.PeerError, match=r"overlap\.close"):
                 trial.caller(backend)()
         overlap.configure(timeout=20)
@@ -108,17 +117,18 @@ def a_rank_missing_from_the_first_call_is_named(me):
 
 def ranks_that_disagree_all_get_an_error(me):
     odd = me.rank == 1
-    for disagreement in (
+    disagreements = (
         {"operation": "rs" if odd else "ag"},
         {"operation": "ag", "sizes": (4 if odd else 8, 16, 32)},
         {"operation": "ag", "sizes": (4096 if odd else 8, 16, 32)},  # One rank wants to grow.
         {"operation": "rs", "precision": "fp16" if odd else "bf16"},
         {"operation": "ag", "precision": "mxfp8" if odd else "bf16"},
-    ):
-        me.check("ag", (64, 16, 32))
+    )
+    for disagreement, backend in itertools.product(disagreements, me.linked()):
+        me.check("ag", (64, 16, 32), backend)
         me.world.barrier()
         with pytest.raises(overlap.PeerError, match="another operation, shape, type or scaling"):
-            _finish(me.trial(**disagreement))
+            _finish(me.trial(**disagreement), backend)
         me.world.barrier()
         overlap.close()
 
@@ -190,23 +200,30 @@ def closing_frees_everything(me):
 def auto_explains_itself(me):
     a = torch.zeros(6, 8, device=me.device)
     explained = overlap.explain(overlap.gemm_reduce_scatter, a, a.t())
-    assert explained.backend == ("torch" if me.on_gpu else "ring")
-    assert set(explained.passed_over) == {"ring", "cublasmp", "torch"} - {explained.backend}
-    large = a[:1, :1].expand(3 * 1024, 4096)
-    assert overlap.explain("gemm_reduce_scatter", large, large.t()).backend == "ring"
+    has_fused = len(me.linked()) > 1
+    assert explained.backend == ("fused" if has_fused else "torch" if me.on_gpu else "ring")
+    assert explained.transport == ("kernel" if has_fused else None)
+    assert {explained.backend, *explained.passed_over} == {"fused", "ring", "cublasmp", "torch"}
 
 
 @pytest.mark.gpu
 def the_output_of_a_failed_call_is_nan(me):
-    me.check("ag")
-    me.world.barrier()
-    overlap.configure(timeout=0.3)
-    call = me.trial("ag", extra="gathered").caller("ring")
-    graph, replayed = captured(call)
-    if me.rank != 2:
-        eager = call()
-        graph.replay()
-        assert all(tensor.isnan().all() for tensor in (*eager, *replayed))
+    for backend, operation, n in itertools.product(me.linked(), OPERATIONS, (16, 15)):
+        extra = "gathered" if operation == "ag" else "single"
+        call = me.trial(operation, (64, n, 32), extra=extra).caller(backend)
+        call()
+        overlap.synchronize()
+        graph, replayed = captured(call)
+        me.world.barrier()
+        overlap.configure(timeout=0.1)
+        if me.rank != 2:
+            _stall(me, 0.05)  # So that no peer's fault is known when the call starts.
+            eager = call()
+            graph.replay()
+            assert all(tensor.isnan().all() for tensor in (*eager, *replayed))
+        me.world.barrier()
+        overlap.configure(timeout=20)
+        overlap.close()
 
 
 @pytest.mark.gpu
@@ -227,7 +244,8 @@ def calls_on_different_streams_keep_their_order(me):
 
 @pytest.mark.gpu
 def a_graph_outlives_growth(me):
-    for backend in sorted(set(me.backends()) - {"torch"}):
+    for backend in [each for each in me.backends() if each != "torch"]:
+        overlap.close()
         overlap.reserve(3 * 64, 64, backend=backend)
         small, large = me.trial("rs", (64, 64, 64)), me.trial("rs", (2048, 2048, 64))
         with pytest.raises(overlap.WorkspaceError, match=r"overlap\.reserve"):

@@ -95,7 +95,7 @@ def training_steps_are_replayed(me):
         with replays() as played:
             found = step("ring", *arguments)
         assert_exact(found, step("torch", *arguments))
-    assert len(played) == 3 + 4  # The gather's backward pass replays each of its GEMMs.
+    assert len(played) == 4  # Two products, forward and backward.
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 A scenario is a function that every rank calls with its `Rank`. Each gets a closed, fresh group.
 """
 
+import contextlib
 import inspect
 import json
 import sys
@@ -26,13 +27,19 @@ class Rank:
         self.group = torch.distributed.group.WORLD
         self._trials = 0
 
-    def backends(self):
+    def _available(self, *backends):
         one = torch.ones(1, 1, device=self.device)
-        try:
-            overlap.explain("gemm_all_reduce", one, one, backend="cublasmp")
-        except overlap.UnsupportedError:
-            return ["ring", "torch"]
-        return ["ring", "torch", "cublasmp"]
+        for backend in backends:
+            with contextlib.suppress(overlap.UnsupportedError):
+                overlap.explain("gemm_all_reduce", one, one, backend=backend)
+                yield backend
+
+    def linked(self):
+        """The backends that keep all of the protocol's rules."""
+        return [*self._available("ring", overlap.Fused("kernel"), overlap.Fused("copies"))]
+
+    def backends(self):
+        return [*self.linked(), *self._available("torch", "cublasmp")]
 
     def trial(self, operation, sizes=(8, 16, 32), group=None, **axes):
         """Small integers, which are new each time and give exact results."""
