@@ -83,8 +83,8 @@ void bind_works(py::module_& module) {
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<int, const std::string&, const std::string&, unsigned, unsigned>());
   py::class_<TensorMap>(module, "TensorMap")
-      .def(py::init<int, int, std::vector<uint64_t>, std::vector<uint64_t>, std::vector<uint32_t>,
-                    int>());
+      .def(py::init<int, uintptr_t, int, std::vector<uint64_t>, std::vector<uint64_t>,
+                    std::vector<uint32_t>, int>());
   Shared<KernelWork, Work>(module, "KernelWork")
       .def(py::init<Kernel, Grid, std::vector<Address>, TensorMaps>());
   py::class_<LtLayout>(module, "LtLayout")

@@ -35,7 +35,7 @@ def build(run: str, mesh: DeviceMesh) -> LlamaForCausalLM:
             parameter.data *= 1 + 2**-9 * torch.randn_like(parameter)
     model.to(mesh.device_type)
     if run in SCALINGS:
-        return overlap.parallelize(model, mesh, "ring", SCALINGS[run])
+        return overlap.parallelize(model, mesh, scaling=SCALINGS[run])
     plan = {
         "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
         "model.layers.*.mlp.[gu]*_proj": ColwiseParallel(),

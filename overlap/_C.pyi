@@ -38,6 +38,7 @@ class TensorMap:
     def __init__(
         self,
         device: int,
+        address: int,
         element_bytes: int,
         sizes: Sequence[int],
         strides: Sequence[int],

@@ -72,9 +72,10 @@ def announcer(warps):
     return announce
 
 
-def _window(layout, address, row, col):
+def _window(layout, distance, row, col):
     """The part of a tile that lies inside its matrix, after TMA's rules are checked."""
-    address, row, col = map(_number, (address, row, col))
+    distance, row, col = map(_number, (distance, row, col))
+    address = tma.anchor(torch.device("cpu")).data_ptr() + distance
     size = layout.dtype.itemsize
     assert address % 16 == layout.pitch * size % 16 == col * size % 16 == 0
     rows = max(0, min(layout.tile[0], layout.rows - row))
@@ -86,15 +87,15 @@ def _window(layout, address, row, col):
     return memory.as_strided((rows, cols), (layout.pitch, 1))
 
 
-def load(layout, address, row, col):
+def load(layout, distance, row, col):
     """As FP32, since the interpreter cannot multiply BF16."""
-    inside, tile = _window(layout.value, address, row, col), torch.zeros(layout.value.tile)
+    inside, tile = _window(layout.value, distance, row, col), torch.zeros(layout.value.tile)
     tile[: inside.shape[0], : inside.shape[1]] = inside.float()
     return _tensor(tile.numpy(), tl.float32)
 
 
-def store(layout, address, row, col, tile):
-    inside = _window(layout.value, address, row, col)
+def store(layout, distance, row, col, tile):
+    inside = _window(layout.value, distance, row, col)
     values = torch.from_numpy(np.ascontiguousarray(tile.handle.data)).view(layout.value.dtype)
     inside.copy_(values[: inside.shape[0], : inside.shape[1]])
 
@@ -106,7 +107,7 @@ def convert_float(data, source, target, rounding_mode):
     return converted.view(torch.uint8).numpy()
 
 
-def structured_work(device, function, programs, arguments, constants, warps, stages=1):
+def structured_work(device, variant, programs, arguments):
     def field(value, kind, pointers):
         if isinstance(value, _C.Address):
             value = pointers[value.base] + value.offset
@@ -116,14 +117,16 @@ def structured_work(device, function, programs, arguments, constants, warps, sta
         )
 
     def passed(argument, pointers):
-        if isinstance(argument, tma.Tiled):
+        if argument is None or isinstance(argument, tma.Tiled):
             return tl.constexpr(argument)
         pairs = zip(argument, loader.field_types(type(argument)), strict=True)
         return type(argument)(*(field(value, kind, pointers) for value, kind in pairs))
 
     def launch(pointers):
-        signals.announce = announcer(warps)
-        function[(programs,)](*(passed(each, pointers) for each in arguments), **constants)
+        signals.announce = announcer(variant.warps)
+        values = [passed(each, pointers) for each in arguments]
+        constants = {name: value for name, value in variant.constants if name.isupper()}
+        variant.function[(programs,)](*values, **constants)
 
     return _C.CallbackWork(launch)
 

@@ -9,9 +9,9 @@ namespace overlap {
 // Triton appends pointers to global and profiling scratch, which our kernels do not use.
 constexpr size_t kTritonScratchArguments = 2;
 
-TensorMap::TensorMap(int device, int element_bytes, const std::vector<uint64_t>& sizes,
-                     const std::vector<uint64_t>& strides, const std::vector<uint32_t>& box,
-                     int swizzle) {
+TensorMap::TensorMap(int device, uintptr_t address, int element_bytes,
+                     const std::vector<uint64_t>& sizes, const std::vector<uint64_t>& strides,
+                     const std::vector<uint32_t>& box, int swizzle) {
   if (box.size() != sizes.size() || strides.size() + 1 != sizes.size()) {
     throw std::invalid_argument("malformed tensor map");
   }
@@ -21,10 +21,10 @@ TensorMap::TensorMap(int device, int element_bytes, const std::vector<uint64_t>&
              : element_bytes == 2 ? abi::CU_TENSOR_MAP_DATA_TYPE_UINT16
                                   : abi::CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const std::vector<uint32_t> every_element(sizes.size(), 1);
-  OVERLAP_CALL(Driver, cuTensorMapEncodeTiled, opaque, type, sizes.size(), nullptr, sizes.data(),
-               strides.data(), box.data(), every_element.data(), abi::CU_TENSOR_MAP_INTERLEAVE_NONE,
-               swizzle, abi::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-               abi::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  OVERLAP_CALL(Driver, cuTensorMapEncodeTiled, opaque, type, sizes.size(),
+               reinterpret_cast<void*>(address), sizes.data(), strides.data(), box.data(),
+               every_element.data(), abi::CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               abi::CU_TENSOR_MAP_L2_PROMOTION_L2_128B, abi::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 Kernel::Kernel(int device, const std::string& cubin, const std::string& name, unsigned threads,

@@ -11,10 +11,11 @@ from overlap import _C
 from overlap.backends.fused_steps import Gemm, Room, Send, Total
 from overlap.backends.slots import Part
 from overlap.comm.link import Link
+from overlap.hardware import hardware_of
 from overlap.kernels import fused, loader
 from overlap.kernels.codec import encoding
 from overlap.kernels.messages import COPY_BYTES, SUM_ELEMENTS, Ends, Incoming, Outgoing, Sum
-from overlap.kernels.tma import Tiled
+from overlap.kernels.tma import Tiled, anchor
 from overlap.matmul.route import Kernel, Route
 from overlap.matmul.tiles import DEPTH_BYTES, Tile, tile_count, tile_for
 from overlap.plan.matrix import ALIGNMENT, Matrix, ceil_div, round_up
@@ -124,9 +125,8 @@ class Launcher:
         width = width if not total or total.out.cols % width == 0 else 1
         constants = {"TYPE": _TYPES[dtype], "WIDTH": width, "WARPS": warps}
         arguments = before + after
-        return loader.structured_work(
-            self._device, fused.relay, blocks, arguments, constants, warps
-        )
+        variant = loader.structured_variant(fused.relay, arguments, constants, warps, stages=1)
+        return loader.structured_work(self._device, variant, blocks, arguments)
 
     @staticmethod
     def _outgoing(send: Send, span: int) -> Outgoing:
@@ -157,6 +157,7 @@ class Launcher:
         depth, pitch = DEPTH_BYTES // a.dtype.itemsize, out.pitch * out.dtype.itemsize
         product = fused.Product(
             gathers=int(gemm.gathers),
+            anchor=anchor(self._device).data_ptr(),
             a=a.address,
             b=b.address,
             out=0 if gemm.direct else out.address,
@@ -172,25 +173,30 @@ class Launcher:
             n=out.cols,
             k=a.cols,
         )
-        layouts = [_layout(a, tile.rows, depth), _layout(b, tile.cols, depth)]
-        layouts.append(_layout(out, tile.rows, tile.cols // 2))
+        rows, cols, extra = tile.rows, tile.cols - tile.extra, tile.extra
+        layouts = [
+            _layout(a, rows, depth),
+            _layout(b, cols, depth),
+            _layout(out, rows, cols if extra else cols // 2),
+            _layout(b, extra, depth) if extra else None,
+            _layout(out, rows, extra) if extra else None,
+        ]
+        precise = route.kernel is Kernel.FP8 and not route.fast_accum
         encodings = tuple(encoding(each.dtype, self._device) for each in (a, b))
         constants = {
-            "ROWS": tile.rows,
-            "COLS": tile.cols,
+            "ROWS": rows,
+            "COLS": cols,
+            "EXTRA": extra,
             "DEPTH": depth,
             "A_K_MAJOR": a.row_major,
             "B_K_MAJOR": b.row_major,
             "A_BLOCKS": encodings[0] if route.kernel is Kernel.BLOCK_SCALED else None,
             "B_BLOCKS": encodings[1] if route.kernel is Kernel.BLOCK_SCALED else None,
-            "IMPRECISE_DEPTH": depth
-            if route.kernel is Kernel.FP8 and not route.fast_accum
-            else None,
+            "IMPRECISE_DEPTH": depth if precise else None,
             "TYPE": _TYPES[out.dtype],
             "WARPS": tile.warps,
         }
         arguments = [*layouts, *before, product, *after]
-        stages = tile.stages(out.dtype.itemsize)
-        return loader.structured_work(
-            self._device, fused.fused, blocks, arguments, constants, tile.warps, stages
-        )
+        stages = tile.stages(out.dtype.itemsize, hardware_of(self._device))
+        variant = loader.structured_variant(fused.fused, arguments, constants, tile.warps, stages)
+        return loader.structured_work(self._device, variant, blocks, arguments)

@@ -12,7 +12,7 @@ from overlap.bench.peers import PEERS
 from overlap.bench.targets import best_peer, best_training_peer, speed_up, took
 
 
-def _print(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*row)
@@ -64,7 +64,7 @@ def _print_ours(records: Sequence[Record], rig: str) -> None:
 
     header = [*_WORK, "gemm", *_stacked([*names, "best peer", "auto took", "auto's speed-up"])]
     title = f"{records[0]['ranks']} ranks on {rig}\nµs per call on the slowest rank"
-    _print(title, header, map(row, records))
+    print_table(title, header, map(row, records))
 
 
 def _print_peers(records: Sequence[Record]) -> None:
@@ -75,7 +75,7 @@ def _print_peers(records: Sequence[Record]) -> None:
         rivals = [name for name in times if name not in (*FLOORS, HOST_FLOOR)]
         return [*_work(record), *_times(record, names), min(rivals, key=times.get, default="-")]
 
-    _print("The peers", [*_WORK, *_stacked(names), "fastest\nof all"], map(row, records))
+    print_table("The peers", [*_WORK, *_stacked(names), "fastest\nof all"], map(row, records))
 
 
 def _print_traffic(records: Sequence[Record]) -> None:
@@ -85,7 +85,7 @@ def _print_traffic(records: Sequence[Record]) -> None:
         for each in records
     )
     if names:
-        _print("MB sent by one rank", [*_WORK[:-1], *names], rows)
+        print_table("MB sent by one rank", [*_WORK[:-1], *names], rows)
 
 
 def print_comparison(records: Sequence[Record], rig: str) -> None:
@@ -120,7 +120,7 @@ def print_training(records: Sequence[Record], rig: str) -> None:
 
     header = ("work", "tokens", "precision", "layers", "µs", "speed-up", "MB saved", "MB peak")
     title = f"{records[0]['ranks']} ranks on {rig}\nForward plus backward on the slowest rank"
-    _print(title, header, (row for record in records for row in rows(record)))
+    print_table(title, header, (row for record in records for row in rows(record)))
     print("The speed-up is over the fastest peer, which runs in BF16 if ours is scaled.")
     print("Memory is one rank's, without its weights.")
     _print_skips(records)
@@ -141,7 +141,9 @@ def print_slow_link(records: Sequence[Record], rig: str) -> None:
 
     header = [*_WORK, "form", "MB sent", "backend", "gemm", "transfer", "both", "hidden"]
     title = f"{records[0]['ranks']} ranks, {rig}\nµs per call"
-    _print(title, [*header, "over the\nlonger"], (row for each in records for row in rows(each)))
+    print_table(
+        title, [*header, "over the\nlonger"], (row for each in records for row in rows(each))
+    )
     if any(record["emulated"] for record in records):
         print("* emulated: this hardware lacks the format.")
     _print_skips(records)
@@ -159,11 +161,13 @@ def print_kernels(records: Sequence[Record], rig: str) -> None:
         return [*start, f"{theirs:.1f}", f"{theirs / ours:.2f}×", *goal]
 
     header = ("work", "shape", "mode", "ours", "baseline", "its time", "speed-up", "target", "")
-    _print(f"One whole {rig}\nµs per call", header, map(row, records))
+    print_table(f"One whole {rig}\nµs per call", header, map(row, records))
     tiled = [record for record in records if record["tiles"]]
     if tiles := list(dict.fromkeys(tile for record in tiled for tile in record["tiles"])):
         columns = ("work", "shape", "cuBLAS", "auto", *tiles)
-        _print("The fused GEMM with each tile", columns, (_tile_row(each, tiles) for each in tiled))
+        print_table(
+            "The fused GEMM with each tile", columns, (_tile_row(each, tiles) for each in tiled)
+        )
 
 
 def _tile_row(record: Record, tiles: Sequence[str]) -> list[str]:
@@ -189,6 +193,6 @@ def print_targets(figures: Sequence[Record], ranks: int) -> None:
 
     if figures:
         header = ("figure", "precision", "mode", "shapes", "measured", "target", "", "")
-        _print(
+        print_table(
             f"Targets, with {ranks} {'rank' if ranks == 1 else 'ranks'}", header, map(row, figures)
         )

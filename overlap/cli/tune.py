@@ -154,7 +154,7 @@ def _print_winners(records: list[tables.Record], title: str, path: Path) -> None
         return [*work, *untuned, winner, f"{times[winner]:.0f}", f"{record['gain']:.2f}×"]
 
     header = ("work", "M×N×K", "precision", "untuned auto", "µs", "winner", "µs", "gain")
-    tables._print(title, header, map(row, records))
+    tables.print_table(title, header, map(row, records))
     reasons = [reason for record in records for reason in record["skipped"].values()]
     for reason in dict.fromkeys(reasons):
         print(f"Skipped: {reason}.")

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from overlap import _C
-from overlap.kernels.tma import Tiled
+from overlap.kernels.tma import Tiled, anchor
 from overlap.libraries import load_cuda
 from overlap.plan.matrix import ABSOLUTE, ALIGNMENT, Matrix
 
@@ -117,30 +117,40 @@ def field_types(kind: Any) -> Any:
     return kind(*("i32" if each is int else "i64" for each in get_type_hints(kind).values()))
 
 
-def structured_work(
-    device: torch.device,
+def structured_variant(
     function: Any,
-    programs: int,
     arguments: Sequence[Any],
     constants: Mapping[str, object],
     warps: int,
-    stages: int = 1,
+    stages: int,
+) -> Variant:
+    """Each argument is a layout, a named tuple or None. No number makes a new variant."""
+    types, absent = [], {}
+    for name, argument in zip(function.arg_names, arguments, strict=False):
+        kind: Any = type(argument)
+        if argument is None:
+            absent[name] = None
+        else:
+            types.append((name, argument.type if kind is Tiled else field_types(kind)))
+    return Variant(
+        function, tuple(types), tuple({**constants, **absent}.items()), (), warps, stages
+    )
+
+
+def structured_work(
+    device: torch.device, variant: Variant, programs: int, arguments: Sequence[Any]
 ) -> _C.Work:
-    """A launch whose arguments are layouts and named tuples. No value makes a new variant."""
-    types = [a.type if isinstance(a, Tiled) else field_types(type(a)) for a in arguments]
-    named = tuple(zip(function.arg_names, types, strict=False))
-    variant = Variant(function, named, tuple(constants.items()), (), warps, stages)
-    kernel, index = load(device, variant), device.index or 0
+    kernel, start = load(device, variant), anchor(device).data_ptr()
     boxes = iter(getattr(_compiled(device, variant).metadata, "tensordesc_meta", None) or ())
     words: list[Long] = []
     maps = {}
     for argument in arguments:
         if not isinstance(argument, Tiled):
-            words += argument
+            words += argument or ()
             continue
         box, itemsize = next(boxes), argument.dtype.itemsize
         shape = (argument.sizes, argument.strides, box["block_size"][::-1])
-        maps[len(words)] = _C.TensorMap(index, itemsize, *shape, box["swizzle"])
+        maps[len(words)] = _C.TensorMap(device.index or 0, start, itemsize, *shape, box["swizzle"])
         # Triton follows a map with its sizes and strides, which our kernels do not read.
         words += [0] * (1 + 2 * len(argument.sizes))
     addresses = [each if isinstance(each, _C.Address) else _word(each) for each in words]

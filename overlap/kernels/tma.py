@@ -1,18 +1,21 @@
 """Tiles of a matrix at any address, through a tensor map that knows only its layout.
 
-The map starts at address zero and has two more dimensions, whose coordinates spell an address. So
-one map, encoded when a call is planned, serves every call, every slot and every peer.
+The map starts at a fixed anchor and has two more dimensions, whose coordinates spell the distance
+from there, modulo 2^64. So one map, encoded when a call is planned, serves every call, every slot
+and every peer.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-LOW_BITS, LOW_SHIFT = tl.constexpr(28), tl.constexpr(4)
+LOW_BITS, LOW_SHIFT = tl.constexpr(30), tl.constexpr(4)
 HIGH_SHIFT = tl.constexpr(LOW_BITS.value + LOW_SHIFT.value)
-_ADDRESS_BITS = 57
+# Hardware may touch the start of a large tensor for a tile that lies outside it, so that is memory.
+_ANCHOR_BYTES = 2**18
 _TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
@@ -20,6 +23,11 @@ _TYPES = {
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
 }
+
+
+@cache
+def anchor(device: torch.device) -> torch.Tensor:
+    return torch.empty(_ANCHOR_BYTES, dtype=torch.uint8, device=device)
 
 
 class Tiled(NamedTuple):
@@ -38,7 +46,7 @@ class Tiled(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """Innermost first."""
-        return [self.cols, self.rows, 1 << LOW_BITS.value, 1 << _ADDRESS_BITS - HIGH_SHIFT.value]
+        return [self.cols, self.rows, 1 << LOW_BITS.value, 1 << 64 - HIGH_SHIFT.value]
 
     @property
     def strides(self) -> list[int]:
@@ -46,27 +54,27 @@ class Tiled(NamedTuple):
 
 
 @triton.jit
-def _coordinates(address: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    low = (address >> LOW_SHIFT).to(tl.int32) & (1 << LOW_BITS) - 1
-    return (address >> HIGH_SHIFT).to(tl.int32), low
+def _coordinates(distance: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    bits = distance.to(tl.uint64, bitcast=True)
+    return (bits >> HIGH_SHIFT).to(tl.int32), (bits >> LOW_SHIFT).to(tl.int32) & (1 << LOW_BITS) - 1
 
 
 @triton.jit
 def load(
-    layout: tl.tensor_descriptor, address: tl.tensor, row: tl.tensor, col: tl.tensor
+    layout: tl.tensor_descriptor, distance: tl.tensor, row: tl.tensor, col: tl.tensor
 ) -> tl.tensor:
     """What lies outside the matrix is zero."""
-    high, low = _coordinates(address)
+    high, low = _coordinates(distance)
     return layout.load([high, low, row, col]).reshape(layout.block_shape[2], layout.block_shape[3])
 
 
 @triton.jit
 def store(
     layout: tl.tensor_descriptor,
-    address: tl.tensor,
+    distance: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
     tile: tl.tensor,
 ) -> None:
-    high, low = _coordinates(address)
+    high, low = _coordinates(distance)
     layout.store([high, low, row, col], tile.reshape(1, 1, tile.shape[0], tile.shape[1]))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from overlap.hardware import Hardware
 from overlap.matmul.route import Kernel, Route
 from overlap.plan.matrix import ceil_div
 
@@ -23,20 +24,33 @@ class Tile(NamedTuple):
     per_sm: int  # Blocks that fit an SM together.
     speed: float  # Beside cuBLAS in 16 bits.
 
-    def stages(self, out_itemsize: int) -> int:
-        room = SHARED_BYTES_PER_SM // self.per_sm - SHARED_BYTES_RESERVED
-        half_result = self.rows * self.cols // 2 * out_itemsize
-        return min(MOST_STAGES, (room - half_result) // ((self.rows + self.cols) * DEPTH_BYTES))
+    @property
+    def extra(self) -> int:
+        """The columns beyond a power of two, which a second multiplication covers."""
+        return self.cols - 2 ** (self.cols.bit_length() - 1)
+
+    def stages(self, out_itemsize: int, hardware: Hardware) -> int:
+        result = self.rows * (self.cols if self.extra else self.cols // 2) * out_itemsize
+        # On Blackwell the result also passes through shared memory on its way to the registers.
+        result += result // 2 if hardware.block_scales else 0
+        room = SHARED_BYTES_PER_SM // self.per_sm - SHARED_BYTES_RESERVED - result
+        return min(MOST_STAGES, room // ((self.rows + self.cols) * DEPTH_BYTES))
 
 
 def _named(*tiles: Tile) -> dict[str, Tile]:
     return {f"{tile.rows}x{tile.cols}": tile for tile in tiles}
 
 
-_PLAIN = _named(Tile(128, 256, 8, 1, 1.03), Tile(128, 128, 8, 1, 0.9), Tile(64, 128, 4, 2, 0.7))
-_FAST_FP8 = _named(Tile(128, 256, 8, 1, 1.9), Tile(128, 128, 8, 1, 1.6), Tile(64, 128, 4, 2, 1.3))
-# Precise accumulation keeps two sums, which the widest tile has no registers for.
-_PRECISE_FP8 = _named(Tile(128, 128, 8, 1, 1.3), Tile(64, 128, 4, 2, 1.2))
+_PLAIN = _named(
+    Tile(128, 256, 8, 1, 1.03),
+    Tile(128, 192, 8, 1, 0.97),
+    Tile(128, 160, 8, 1, 0.9),
+    Tile(128, 128, 4, 2, 0.97),
+    Tile(64, 128, 4, 2, 0.78),
+)
+_FAST_FP8 = {name: tile._replace(speed=1.85 * tile.speed) for name, tile in _PLAIN.items()}
+# Precise accumulation waits for every partial sum, so only a second block keeps the SM busy.
+_PRECISE_FP8 = _named(Tile(64, 128, 4, 2, 1.15))
 _BLOCK_SCALED = _named(Tile(128, 128, 4, 1, 1.3))
 
 

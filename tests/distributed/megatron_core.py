@@ -90,10 +90,9 @@ def _unsharded(me, lengths, **changes):
 
 def a_gpt_matches_the_unsharded_one(me):
     swiglu = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
-    recompute = (
-        {"recompute_granularity": "selective", "recompute_modules": ["mlp"]} if me.on_gpu else {}
-    )
-    for changes, backend in zip(({}, swiglu, recompute), me.backends() * 2, strict=False):
+    every_layer = {"recompute_method": "uniform", "recompute_num_layers": 1}
+    recompute = {"recompute_granularity": "full", **every_layer} if me.on_gpu else {}
+    for changes, backend in zip(({}, swiglu, recompute), me.backends()[::-1] * 2, strict=False):
         reference, (expected,) = _unsharded(me, [12], **changes)
         with _tensor_parallel(me, me.size):
             model = _gpt(
@@ -103,7 +102,9 @@ def a_gpt_matches_the_unsharded_one(me):
                 Collective, "run", autospec=True, side_effect=Collective.run
             ) as run:
                 loss = _loss(me, model, 12)
-            assert [call.args[0].named.name for call in run.call_args_list] == [backend] * 8
+            assert [call.args[0].named.name for call in run.call_args_list] == [
+                getattr(backend, "name", backend)
+            ] * 8
             loss.backward()
         assert_near("loss", loss, expected)
         for own, (name, whole) in zip(
