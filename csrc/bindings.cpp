@@ -132,13 +132,15 @@ void bind_ring(py::module_& module) {
   Shared<SlowLinkTransport, CudaTransport>(module, "SlowLinkTransport")
       .def(py::init<int, uintptr_t, int, uintptr_t, Kernel, Kernel>())
       .def("set_route", [](SlowLinkTransport& link, uintptr_t outbound, uintptr_t inbound,
-                           uintptr_t inbox, int64_t slot_bytes, int64_t crossing_bytes) {
-        link.set_route({outbound, inbound, inbox, slot_bytes, crossing_bytes});
+                           uintptr_t inbox, int64_t slot_bytes, int64_t crossing_bytes,
+                           bool both_ways) {
+        link.set_route({outbound, inbound, inbox, slot_bytes, crossing_bytes, both_ways});
       });
   py::class_<Piece>(module, "Piece").def(py::init<uintptr_t, Address, int64_t>());
   py::enum_<Exchange::Kind>(module, "ExchangeKind")
       .value("GATHER", Exchange::Kind::kGather)
       .value("SCATTER", Exchange::Kind::kScatter)
+      .value("PUSHED", Exchange::Kind::kPushed)
       .value("DIRECT", Exchange::Kind::kDirect)
       .value("GATED", Exchange::Kind::kGated)
       .value("COUNTED", Exchange::Kind::kCounted);

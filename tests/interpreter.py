@@ -117,7 +117,7 @@ def structured_work(device, variant, programs, arguments):
         )
 
     def passed(argument, pointers):
-        if argument is None or isinstance(argument, tma.Tiled):
+        if isinstance(argument, tma.Tiled):
             return tl.constexpr(argument)
         pairs = zip(argument, loader.field_types(type(argument)), strict=True)
         return type(argument)(*(field(value, kind, pointers) for value, kind in pairs))
@@ -125,8 +125,7 @@ def structured_work(device, variant, programs, arguments):
     def launch(pointers):
         signals.announce = announcer(variant.warps)
         values = [passed(each, pointers) for each in arguments]
-        constants = {name: value for name, value in variant.constants if name.isupper()}
-        variant.function[(programs,)](*values, **constants)
+        variant.function[(programs,)](*values, **dict(variant.constants))
 
     return _C.CallbackWork(launch)
 

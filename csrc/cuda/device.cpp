@@ -78,7 +78,9 @@ CallOrder::CallOrder(int device)
 void CallOrder::enter(Stream stream) {
   capture_ = capture_of(stream);
   if (!capture_) {
-    wait_for(finished_, stream);
+    // A replay could have come in between on any stream.
+    if (stream != last_stream_ || last_capture_) wait_for(finished_, stream);
+    last_stream_ = stream;
   } else if (capture_ == last_capture_) {
     wait_for(finished_in_graph_, stream);
   } else {

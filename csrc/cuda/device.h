@@ -38,6 +38,7 @@ class CallOrder {
  private:
   Handle finished_;          // Seen by eager calls and, through event nodes, by graph replays.
   Handle finished_in_graph_;  // An edge between two calls of one capture.
+  Stream last_stream_ = nullptr;
   uint64_t capture_ = 0;
   uint64_t last_capture_ = 0;
 };

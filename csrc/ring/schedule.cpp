@@ -13,9 +13,13 @@ Lane lane_of(const Exchange& exchange, int turn) {
   return turn % exchange.lanes == 0 ? Lane::kCaller : Lane::kHelper;
 }
 
+void fork_chunks(Transport& link, const Exchange& exchange) {
+  if (exchange.lanes > 1) link.after(Lane::kHelper, link.mark(Lane::kCaller));
+}
+
 void start(Transport& link, const Exchange& exchange, const Pointers& pointers) {
   link.run(Lane::kCaller, exchange.prologue, pointers);
-  if (exchange.lanes > 1) link.after(Lane::kHelper, link.mark(Lane::kCaller));
+  fork_chunks(link, exchange);
 }
 
 void join_chunks(Transport& link, const Exchange& exchange) {
@@ -48,11 +52,13 @@ void Schedule::enqueue(Stream caller, const Pointers& pointers) const {
         link.run(Lane::kCaller, exchange.chunks[0], pointers);
         continue;
       }
-      take_credits(exchange);
+      if (exchange.kind != Exchange::Kind::kPushed) take_credits(exchange);
       if (exchange.fused()) {
         send_beside(exchange, pointers);
       } else if (exchange.kind == Exchange::Kind::kGather) {
         gather(exchange, pointers);
+      } else if (exchange.kind == Exchange::Kind::kPushed) {
+        consume(exchange, pointers);
       } else {
         scatter(exchange, pointers);
       }
@@ -87,6 +93,17 @@ void Schedule::gather(const Exchange& exchange, const Pointers& pointers) const 
     take_arrivals(lane, exchange, step, step + 1);
     if (step + 1 < link.size()) sent = send(step + 1);
     link.run(lane, exchange.chunks[step], pointers);
+  }
+  join_chunks(link, exchange);
+}
+
+void Schedule::consume(const Exchange& exchange, const Pointers& pointers) const {
+  Transport& link = *transport_;
+  link.run(Lane::kCaller, exchange.prologue, pointers);
+  take_arrivals(Lane::kCaller, exchange, 1, link.size());
+  fork_chunks(link, exchange);
+  for (int step = 0; step < link.size(); ++step) {
+    link.run(lane_of(exchange, step), exchange.chunks[step], pointers);
   }
   join_chunks(link, exchange);
 }

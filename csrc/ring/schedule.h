@@ -10,6 +10,7 @@ struct Exchange {
   enum class Kind {
     kGather,   // Chunk s consumes the message that arrives at step s.
     kScatter,  // Chunk s produces the message that leaves at step s.
+    kPushed,   // A gather whose prologue takes the credits and sends, in a fused kernel.
     // In these, chunk 0 is all of the work. Fused kernels take the arrivals and give the credits.
     kDirect,   // They also take the credits and send.
     kGated,    // They wait for each message while the copy engines send.
@@ -25,7 +26,7 @@ struct Exchange {
   Works epilogue;                 // Runs when every chunk is done and every message is in.
   uint32_t count = 0;
 
-  bool fused() const { return kind != Kind::kGather && kind != Kind::kScatter; }
+  bool fused() const { return kind >= Kind::kDirect; }
 };
 
 class Schedule {
@@ -38,6 +39,7 @@ class Schedule {
 
  private:
   void gather(const Exchange& exchange, const Pointers& pointers) const;
+  void consume(const Exchange& exchange, const Pointers& pointers) const;
   void scatter(const Exchange& exchange, const Pointers& pointers) const;
   void send_beside(const Exchange& exchange, const Pointers& pointers) const;
   void take_credits(const Exchange& exchange) const;

@@ -14,6 +14,7 @@ class SlowLinkTransport : public CudaTransport {
   struct Route {
     uintptr_t outbound = 0, inbound = 0, inbox = 0;
     int64_t slot_bytes = 1, crossing_bytes = 0;
+    bool both_ways = true;  // Or else only what arrives crosses.
   };
 
   SlowLinkTransport(int size, uintptr_t control, int device, uintptr_t status, Kernel take,

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from overlap.backends.base import Backend
-from overlap.backends.cost import estimates, machine_of, method_for, whole_route
+from overlap.backends.cost import Form, estimates, machine_of, method_for, whole_route
 from overlap.backends.cublasmp import CublasMpBackend
 from overlap.backends.fused import FusedBackend
 from overlap.backends.profile import tuned
@@ -106,8 +106,9 @@ def explanation(
 ) -> Explanation:
     options, passed_over = choose(team, device, problem, named)
     route = _type_for(team, options).route(problem, team.size, device)
-    kernel, transport = str(route), None
+    transport = form = None
     if isinstance(options, Fused) and team.size > 1:
-        transport, persistent, _ = method_for(problem, route, machine_of(team, device), options)
-        kernel = f"persistent {kernel}" if persistent else kernel
+        transport, form, _ = method_for(problem, route, machine_of(team, device), options)
+        route = RingBackend.route(problem, team.size, device) if form is Form.CHUNKS else route
+    kernel = f"persistent {route}" if form is Form.PERSISTENT else str(route)
     return Explanation(options.name, kernel, route.is_emulated_on(device), passed_over, transport)

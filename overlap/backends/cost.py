@@ -3,6 +3,7 @@
 The figures are an H100's, with NVLink as others have measured it. `overlap tune` measures instead.
 """
 
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ FP8_SPEED_UP = 1.8
 HBM, NVLINK_COPIES, NVLINK_STORES = 3e6, 370e3, 343e3
 # On the device: a launch, the start of a copy, a round of flags, and a NCCL collective.
 LAUNCH, COPY, FLAGS, COLLECTIVE = 4, 4, 8, 25
-CHUNK_LOSS = 1.06  # To part-filled waves.
+CHUNK_LOSS, LONGEST_CHUNK_LOSS = 0.06, 20  # To a part-filled wave: as a share, and in µs.
 # On the host, for each rank: a copy with its flag, and a chunk with its wait and events.
 HOST_COPY, HOST_CHUNK = 12, 28
 # A message beside an independent GEMM is hidden by copies, but up to here is not worth their cost.
@@ -53,12 +54,17 @@ def whole_route(problem: Problem, size: int, device: torch.device) -> Route:
     return choose_route(problem.recipe, hardware_of(device), rows, problem.k, problem.widths)
 
 
+class Form(Enum):
+    PERSISTENT = "the persistent GEMM"
+    WHOLE = "one cuBLASLt GEMM, before or after the exchange"
+    CHUNKS = "one cuBLASLt GEMM for each rank"
+
+
 class Method(NamedTuple):
     """How "fused" runs a product."""
 
     transport: str
-    # False where cuBLASLt multiplies: once after or before a "kernel", or in chunks with "copies".
-    persistent: bool
+    form: Form
     tile: str = "auto"
 
 
@@ -106,32 +112,39 @@ class Costs:
     def _overlapped(self, gemm: float, host_per_rank: float) -> float:
         size, transfer = self._machine.size, self._transfer(NVLINK_COPIES, COPY)
         # On a shared GPU, copies take SMs from the GEMM.
-        both = gemm + transfer if self._machine.shares_gpu else max(gemm, transfer)
+        both = gemm + transfer if self._machine.shares_gpu else max(gemm, transfer + gemm / size)
         tail = 0 if self._gathers else self._pass_over_slots() + LAUNCH
-        first_or_last = gemm / size if transfer > gemm else 0
-        device = both + first_or_last + tail + FLAGS + (self._trips - 1) * (transfer + FLAGS)
-        return max(device, self._trips * size * host_per_rank)
+        device = both + tail + self._trips * 2 * FLAGS + (self._trips - 1) * transfer
+        return max(device, self._trips * (size + 1) * host_per_rank)
+
+    def _chunks(self) -> float:
+        chunk = self._library(self._rows)
+        return self._machine.size * (chunk + LAUNCH + min(CHUNK_LOSS * chunk, LONGEST_CHUNK_LOSS))
+
+    def _whole(self) -> float:
+        return self._library(self._machine.size * self._rows)
 
     def ring(self) -> float:
-        return self._overlapped(
-            self._machine.size * (CHUNK_LOSS * self._library(self._rows) + LAUNCH), HOST_CHUNK
-        )
+        return self._overlapped(self._chunks(), HOST_CHUNK)
 
     def serial(self) -> float:
-        transfer = COLLECTIVE + self._trips * self._transfer(NVLINK_STORES)
-        return self._library(self._machine.size * self._rows) + transfer
+        return self._whole() + COLLECTIVE + self._trips * self._transfer(NVLINK_STORES)
 
     def fused(self, method: Method) -> float:
+        if method[:2] == ("copies", Form.CHUNKS):
+            return self.ring()
         if method.transport == "copies":
-            if not method.persistent:
-                return self.ring()
             return self._overlapped(self._persistent(method.tile), HOST_COPY)
         moving = self._trips * (self._transfer(NVLINK_STORES) + FLAGS)
         moving += 0 if self._gathers else self._pass_over_slots()
-        if method.persistent:
+        if method.form is Form.WHOLE:
+            unloading = 2 * self._pass_over_slots() if self._gathers else 0
+            return self._whole() + moving + LAUNCH + unloading
+        if self._machine.shares_gpu and not self._gathers:
+            moving -= self._transfer(NVLINK_STORES)  # The GEMM's own stores are the transfer.
+        if method.form is Form.PERSISTENT:
             return self._persistent(method.tile) + moving
-        staging = LAUNCH + 2 * self._pass_over_slots()
-        return self._library(self._machine.size * self._rows) + moving + staging
+        return max(self._chunks() + moving + 2 * LAUNCH, self._machine.size * HOST_CHUNK)
 
 
 def fits_persistent(problem: Problem, route: Route, size: int) -> bool:
@@ -149,17 +162,17 @@ def fits_persistent(problem: Problem, route: Route, size: int) -> bool:
 def method_for(problem: Problem, route: Route, machine: Machine, options: Fused) -> Method:
     """The cheapest that the options allow. A named tile asks for the persistent GEMM."""
     able = fits_persistent(problem, route, machine.size)
-    if problem.own_scales and not able:
-        return Method("copies", persistent=False)  # One GEMM for each scale.
+    forms = {
+        "kernel": [Form.PERSISTENT] * able,
+        "copies": [Form.PERSISTENT if able else Form.CHUNKS],
+    }
+    if options.tile == "auto" or not able:
+        # One cuBLASLt GEMM takes one scale.
+        forms["kernel"] += [Form.CHUNKS] if problem.own_scales else [Form.WHOLE, Form.CHUNKS]
     # A shared GPU has no link to hide, and copies beside a persistent GEMM would starve there.
     usual = ["kernel"] if machine.shares_gpu else ["kernel", "copies"]
-    methods = []
-    for transport in usual if options.transport == "auto" else [options.transport]:
-        if able:
-            methods.append(Method(transport, True, options.tile))
-        staged = transport == "kernel" and options.tile == "auto" and not problem.own_scales
-        if staged or not able:
-            methods.append(Method(transport, False))
+    transports = usual if options.transport == "auto" else [options.transport]
+    methods = [Method(way, form, options.tile) for way in transports for form in forms[way]]
     return min(methods, key=Costs(problem, route, machine).fused)
 
 

@@ -14,14 +14,16 @@ from overlap.comm.link import Link
 from overlap.hardware import hardware_of
 from overlap.kernels import fused, loader
 from overlap.kernels.codec import encoding
-from overlap.kernels.messages import COPY_BYTES, SUM_ELEMENTS, Ends, Incoming, Outgoing, Sum
+from overlap.kernels.messages import Ends, Incoming, Outgoing, Sum
 from overlap.kernels.tma import Tiled, anchor
 from overlap.matmul.route import Kernel, Route
-from overlap.matmul.tiles import DEPTH_BYTES, Tile, tile_count, tile_for
+from overlap.matmul.tiles import Tile, tile_count, tile_for
 from overlap.plan.matrix import ALIGNMENT, Matrix, ceil_div, round_up
 
 RELAY_WARPS = 8
-LONGEST_SPAN = 2**18  # In bytes. Longer ones would leave blocks idle at the end.
+PRECISE_DEPTH = 128  # FP8 products that are summed in fewer bits, as in cuBLAS.
+# In bytes. Longer spans would leave blocks idle at the end.
+SPAN_UNIT, LONGEST_SPAN = 2**11, 2**17
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -99,26 +101,26 @@ class Launcher:
     def _work(self, launch: _Launch, closes: bool) -> _C.Work:
         ends = self._ends._replace(announces=int(launch.announces), closes=int(closes))
         gemm, total, size = launch.gemm, launch.total, self._ends.size
-        sent = sum(send.rows.nbytes for send in launch.sends) * (size - 1)
+        sent = sum(send.rows.nbytes for send in launch.sends)
         unloaded = sum(part.shard.nbytes for part in launch.parts) * size
         tile, blocks = self._grid(gemm) if gemm else (None, self._room.sms)
         warps = tile.warps if tile else RELAY_WARPS
 
-        def span(nbytes: int, bytes_per_thread: int) -> int:
-            unit = 32 * warps * bytes_per_thread
-            return min(round_up(max(ceil_div(nbytes, blocks), 1), unit), LONGEST_SPAN)
+        def span(nbytes: int) -> int:
+            rounds = max(1, ceil_div(nbytes, blocks * LONGEST_SPAN))
+            return round_up(max(1, ceil_div(nbytes, blocks * rounds)), SPAN_UNIT)
 
-        outgoing = [self._outgoing(each, span(sent, COPY_BYTES.value)) for each in launch.sends]
-        incoming = [self._incoming(each, span(unloaded, COPY_BYTES.value)) for each in launch.parts]
+        outgoing = [self._outgoing(each, span(sent)) for each in launch.sends]
+        incoming = [self._incoming(each, span(unloaded)) for each in launch.parts]
         summing, dtype = Sum(), total.out.dtype if total else torch.bfloat16
         if total:
-            nbytes = span(total.out.nbytes, SUM_ELEMENTS.value * dtype.itemsize)
+            nbytes = span(total.out.nbytes)
             summing = self._sum(total, nbytes // dtype.itemsize)
         before: list[Any] = [ends, *[*outgoing, Outgoing(), Outgoing()][:2]]
         after = [*[*incoming, Incoming(), Incoming()][:2], summing]
         if gemm and tile:
             return self._gemm_work(gemm, tile, blocks, before, after)
-        sending = sum(each.spans for each in outgoing) * (size - 1)
+        sending = sum(each.spans for each in outgoing)
         unloading = sum(each.spans * each.runs for each in incoming) * size
         blocks = min(blocks, max(1, sending, unloading, summing.spans))
         width = ALIGNMENT // dtype.itemsize
@@ -154,7 +156,7 @@ class Launcher:
     ) -> _C.Work:
         route, a, b, out = self._route, gemm.a.values, gemm.b.values, gemm.out
         assert route is not None
-        depth, pitch = DEPTH_BYTES // a.dtype.itemsize, out.pitch * out.dtype.itemsize
+        depth, pitch = tile.depth_bytes // a.dtype.itemsize, out.pitch * out.dtype.itemsize
         product = fused.Product(
             gathers=int(gemm.gathers),
             anchor=anchor(self._device).data_ptr(),
@@ -173,26 +175,19 @@ class Launcher:
             n=out.cols,
             k=a.cols,
         )
-        rows, cols, extra = tile.rows, tile.cols - tile.extra, tile.extra
-        layouts = [
-            _layout(a, rows, depth),
-            _layout(b, cols, depth),
-            _layout(out, rows, cols if extra else cols // 2),
-            _layout(b, extra, depth) if extra else None,
-            _layout(out, rows, extra) if extra else None,
-        ]
+        rows, cols = tile.rows, tile.cols
+        layouts = [_layout(a, rows, depth), _layout(b, cols, depth), _layout(out, rows, cols // 2)]
         precise = route.kernel is Kernel.FP8 and not route.fast_accum
         encodings = tuple(encoding(each.dtype, self._device) for each in (a, b))
         constants = {
             "ROWS": rows,
             "COLS": cols,
-            "EXTRA": extra,
             "DEPTH": depth,
             "A_K_MAJOR": a.row_major,
             "B_K_MAJOR": b.row_major,
             "A_BLOCKS": encodings[0] if route.kernel is Kernel.BLOCK_SCALED else None,
             "B_BLOCKS": encodings[1] if route.kernel is Kernel.BLOCK_SCALED else None,
-            "IMPRECISE_DEPTH": depth if precise else None,
+            "IMPRECISE_DEPTH": PRECISE_DEPTH if precise else None,
             "TYPE": _TYPES[out.dtype],
             "WARPS": tile.warps,
         }

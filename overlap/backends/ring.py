@@ -4,12 +4,21 @@ from collections.abc import Sequence
 
 from overlap import _C
 from overlap.backends.linked import LinkedBackend, Plan
-from overlap.backends.slots import AmaxGather, BulkGather, BulkScatter, Gather, Part, Reduction
+from overlap.backends.slots import (
+    AmaxGather,
+    BulkGather,
+    BulkScatter,
+    Gather,
+    Part,
+    Reduction,
+    messages_of,
+)
 from overlap.comm.operation import Operation
 from overlap.matmul.engine import Engine, Epilogue
 from overlap.matmul.operand import Operand, take_rows
 from overlap.matmul.planner import Planner, engine_for
 from overlap.options import Ring
+from overlap.plan.matrix import ABSOLUTE, Matrix
 from overlap.plan.program import Builder
 from overlap.problem import Problem
 
@@ -17,10 +26,6 @@ _GATHER, _SCATTER = _C.ExchangeKind.GATHER, _C.ExchangeKind.SCATTER
 
 
 class RingBackend(LinkedBackend[Ring]):
-    def messages(self, parts: Sequence[Part]) -> list[list[_C.Piece]]:
-        steps = range(self.team.size)
-        return [[self._link.piece(step, p.shard, p.offset) for p in parts] for step in steps]
-
     def _rows_of(self, step: int, rows: int, outer: int) -> tuple[int, int, int, int]:
         """Where the shard of `step` lies in a whole, as Matrix.take_rows wants it."""
         size, run = self.team.size, rows // outer
@@ -35,12 +40,22 @@ class RingBackend(LinkedBackend[Ring]):
     def plan_gather(
         self, builder: Builder, problem: Problem, options: Ring, outers: Sequence[int]
     ) -> Plan:
-        link, size, lanes = self._link, self.team.size, options.streams
-        gather = Gather(link, builder, problem, outers)
-        own, scales = gather.own, gather.scales
+        gather = Gather(self._link, builder, problem, outers)
+        return self.gather_in_chunks(builder, problem, gather, options.streams)
+
+    def gather_in_chunks(
+        self,
+        builder: Builder,
+        problem: Problem,
+        gather: Gather,
+        lanes: int,
+        sending: Sequence[_C.Work] = (),
+    ) -> Plan:
+        """`sending` takes the place of the copy engines."""
+        link, size, own, scales = self._link, self.team.size, gather.own, gather.scales
         planner = Planner(builder, self.route(problem, size, self.device))
         products = [(o, planner.prepare(weight), Epilogue(b)) for o, weight, b in gather.targets]
-        prologue, chunks = planner.engine.collect(), []
+        prologue, chunks = [*sending, *planner.engine.collect()], []
         for step in range(size):
             shard, rows = own, self._rows_of(step, problem.rows, problem.outer)
             if step:
@@ -57,12 +72,18 @@ class RingBackend(LinkedBackend[Ring]):
             else:
                 self._unload(planner.engine, step, gather.parts)
             chunks.append(planner.engine.collect())
-        messages = self.messages(gather.parts)
-        exchange = _C.Exchange(_GATHER, gather.signature, lanes, prologue, chunks, messages, [])
+        kind, messages = (
+            _C.ExchangeKind.PUSHED if sending else _GATHER,
+            messages_of(self._link, gather.parts),
+        )
+        exchange = _C.Exchange(kind, gather.signature, lanes, prologue, chunks, messages, [])
         outputs = [out for out, _, _ in products]
         return [exchange], [*outputs, *(part.whole for part in gather.parts)]
 
-    def plan_reduction(self, builder: Builder, problem: Problem, options: Ring) -> Plan:
+    def plan_reduction(
+        self, builder: Builder, problem: Problem, options: Ring, direct: bool = False
+    ) -> Plan:
+        """With `direct`, each GEMM stores its chunk in the peer's slot itself."""
         link, rank, size, lanes = self._link, self.team.rank, self.team.size, options.streams
         reduction = Reduction(link, builder, problem)
         out, signature = reduction.out, reduction.signature
@@ -78,16 +99,15 @@ class RingBackend(LinkedBackend[Ring]):
         chunks, messages, outer = [], [], problem.outer
         for step in range(size):
             start, count = span(rank - step)
-            if step:
-                summand = builder.scratch(out.dtype, count, out.cols)
-            else:
-                summand = link.in_slot(0, out._replace(rows=count))
+            copied = step > 0 and not direct
+            summand = Matrix.at(ABSOLUTE, link.destination(step), out.dtype, count, out.cols)
+            summand = builder.scratch(out.dtype, count, out.cols) if copied else summand
             rows = (start // outer, count // outer, outer, problem.rows // outer)
             with builder.lane((step - 1) % size % lanes):
                 chunk = planner.prepare(take_rows(reduction.a, *rows))
                 planner.multiply(summand, chunk, weight, Epilogue())
             chunks.append(planner.engine.collect())
-            messages.append([link.piece(step, summand)])
+            messages.append([link.piece(step, summand)] if copied else [])
         scatters = problem.operation is Operation.REDUCE_SCATTER
         own = out if scatters else out.take_rows(*span(rank))
         if own.nbytes:
@@ -100,7 +120,7 @@ class RingBackend(LinkedBackend[Ring]):
                 theirs = out.take_rows(*span(rank + step))
                 planner.copy(theirs, link.in_slot(step, theirs))
                 chunks.append(planner.engine.collect())
-            messages = self.messages([Part(own, None)])
+            messages = messages_of(self._link, [Part(own, None)])
             exchanges.append(_C.Exchange(_GATHER, signature, 1, [], chunks, messages, []))
         return exchanges, [out]
 
@@ -121,7 +141,10 @@ class RingBackend(LinkedBackend[Ring]):
         gather, engine = BulkGather(self._link, builder, outers), engine_for(builder)
         for step in range(self.team.size):
             self._unload(engine, step, gather.parts)
-        messages, wholes = self.messages(gather.parts), [part.whole for part in gather.parts]
+        messages, wholes = (
+            messages_of(self._link, gather.parts),
+            [part.whole for part in gather.parts],
+        )
         return self._bulk(gather.signature, messages, [beside], engine.collect()), wholes
 
     def plan_bulk_scatter(self, builder: Builder, beside: _C.Work) -> Plan:
@@ -143,4 +166,6 @@ class RingBackend(LinkedBackend[Ring]):
         engine.convert(link.in_slot(0, amax), amax)
         own = engine.collect()
         engine.convert(amaxes, link.all_slots(amax))  # In any order, so one copy does.
-        return self._bulk(gather.signature, self.messages([gather.part]), own, engine.collect()), []
+        return self._bulk(
+            gather.signature, messages_of(self._link, [gather.part]), own, engine.collect()
+        ), []

@@ -7,6 +7,7 @@ reads its matrices from the builder, in the order that LinkedBackend lists them,
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from overlap import _C
 from overlap.comm.link import SLOT_ALIGNMENT, Link
 from overlap.comm.operation import Operation
 from overlap.matmul.operand import Operand, block_scales, next_operand
@@ -47,6 +48,12 @@ def _placed(link: Link, parts: Sequence[Part]) -> list[Part]:
         end = placed[-1].offset + part.shard.nbytes
     link.reserve(end)
     return placed
+
+
+def messages_of(link: Link, parts: Sequence[Part]) -> list[list[_C.Piece]]:
+    """For the copy engines, by step."""
+    steps = range(link.team.size)
+    return [[link.piece(step, part.shard, part.offset) for part in parts] for step in steps]
 
 
 class Gather:

@@ -65,10 +65,10 @@ def _transfer_alone(link: SlowLink, nbytes: int) -> Work:
 
 
 def _open(link: SlowLink, message: int, form: str) -> int:
-    """Returns how many bytes of each message cross: all if "widened", a seventh if "scaled"."""
-    crossing = link.slot_bytes if form == "widened" else message // NVLINK_OVER_PCIE // 256 * 256
+    """Returns how many bytes of each message cross: a seventh if "scaled", and else all."""
+    crossing = message // NVLINK_OVER_PCIE // 256 * 256 if form == "scaled" else link.slot_bytes
     link.inbox.copy_(link.inbound)
-    link.let_cross(crossing)
+    link.let_cross(crossing, both_ways=form != "one-way")
     return crossing
 
 

@@ -36,10 +36,12 @@ class SlowLink(Link):
         peers = [self.outbound.data_ptr()] * (self.team.size - 1)
         return SharedBuffer([self.inbox.data_ptr(), *peers], None)
 
-    def let_cross(self, nbytes: int) -> None:
+    def let_cross(self, nbytes: int, both_ways: bool = True) -> None:
         """Only the first `nbytes` of each message cross the link from now on."""
         buffers = (self.outbound.data_ptr(), self.inbound.data_ptr(), self.inbox.data_ptr())
-        self.transport.set_route(buffers[0], buffers[1], buffers[2], self.inbox.shape[1], nbytes)
+        self.transport.set_route(
+            buffers[0], buffers[1], buffers[2], self.inbox.shape[1], nbytes, both_ways
+        )
 
 
 class StandInGroup:

@@ -154,7 +154,7 @@ def of_slow_link(records: Sequence[Record]) -> Iterator[Figure]:
                 continue
             for record in timed:
                 bound, share = _hidden_target(name, record["operation"]), record["hidden"][name]
-                title = f"widened {_where(record)}: {name} hides"
+                title = f"{form} {_where(record)}: {name} hides"
                 note = took(record) if name == "auto" else ""
                 yield Figure(title, precision, mode, 1, share, bound, None, note, "%")
 

@@ -68,8 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rigs.add_argument(
         "--slow-link",
         nargs="*",
-        choices=("widened", "scaled"),
-        help="measure overlap with one GPU and stand-in peers behind PCIe (default: both forms)",
+        choices=("widened", "one-way", "scaled"),
+        help="measure overlap with one GPU and stand-in peers behind PCIe (default: every form)",
     )
     rigs.add_argument(
         "--kernels",
@@ -181,7 +181,7 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
     if "host" in (modes := arguments.modes or ("eager", "graph")):
         raise overlap.OverlapError("the slow link has the modes eager and graph")
     real = MODELS["llama3-70b"].shapes(slow_link.RANKS, arguments.tokens)
-    defaults = {"widened": WIDENED, "scaled": real}
+    defaults = {"widened": WIDENED, "one-way": WIDENED, "scaled": real}
     forms = arguments.slow_link or defaults
     if arguments.training is None:
         runs = [
@@ -198,7 +198,7 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
     ):
         raise overlap.OverlapError("on the slow link, --training runs each form's own MLP in bf16")
     else:
-        mlps = {"widened": WIDENED, "scaled": real[1::2]}
+        mlps = {"widened": WIDENED, "one-way": WIDENED, "scaled": real[1::2]}
         runs = [partial(slow_link.run_mlp, device, mlps[form], form) for form in forms]
     skipped = left_out(arguments.skip, arguments.only)
     records = [

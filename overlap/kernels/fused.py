@@ -107,13 +107,10 @@ def _multiply(
     a_layout: tl.tensor_descriptor,
     b_layout: tl.tensor_descriptor,
     out_layout: tl.tensor_descriptor,
-    extra_b_layout: tl.tensor_descriptor,
-    extra_out_layout: tl.tensor_descriptor,
     ends: Ends,
     product: Product,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    EXTRA: tl.constexpr,
     DEPTH: tl.constexpr,
     A_K_MAJOR: tl.constexpr,
     B_K_MAJOR: tl.constexpr,
@@ -124,7 +121,7 @@ def _multiply(
     WARPS: tl.constexpr,
 ) -> None:
     size, grid, gathers = ends.size, tl.num_programs(0), product.gathers != 0
-    run_tiles, col_tiles = tl.cdiv(product.run, ROWS), tl.cdiv(product.n, COLS + EXTRA)
+    run_tiles, col_tiles = tl.cdiv(product.run, ROWS), tl.cdiv(product.n, COLS)
     chunk_tiles = run_tiles * product.runs * col_tiles
     run_bytes = product.run * product.out_pitch
     leaving = tl.where(gathers, 0, (size - 1) * chunk_tiles)
@@ -132,35 +129,26 @@ def _multiply(
     direct = product.out == 0
     signal_total = tl.where(direct, tl.minimum(grid, leaving) * WARPS, 0)
 
-    # In a flattened loop with two sums, Triton 3.6 waits for every multiplication.
-    for tile in tl.range(tl.program_id(0), size * chunk_tiles, grid, flatten=EXTRA == 0):
+    for tile in tl.range(tl.program_id(0), size * chunk_tiles, grid, flatten=True):
         turn = tile // chunk_tiles
         row_tile, col_tile = _locate(tile - turn * chunk_tiles, run_tiles * product.runs, col_tiles)
-        run, row, col = (
-            row_tile // run_tiles,
-            row_tile % run_tiles * ROWS,
-            col_tile * (COLS + EXTRA),
-        )
+        run, row, col = row_tile // run_tiles, row_tile % run_tiles * ROWS, col_tile * COLS
         step = tl.where(gathers, turn, (turn + 1) % size)
         owner = (ends.rank + tl.where(gathers, step, size - step)) % size
         run_in_whole = run * size + owner
         arrives = gathers & (step > 0)
         is_new = arrives & (tile - grid < turn * chunk_tiles)
         shard = messages.slot(ends, step) + messages.await_arrivals(ends, step, step + is_new)
-        a, b = tl.where(arrives, shard, product.a) - product.anchor, product.b - product.anchor
+        a = tl.where(arrives, shard, product.a) - product.anchor
         a_row = tl.where(gathers, run, run_in_whole) * product.run + row
         travels = arrives & (product.scales_offset != 0)
         a_scales = tl.where(travels, shard + product.scales_offset, product.a_scales)
 
         total = tl.zeros((ROWS, COLS), tl.float32)
-        if EXTRA:
-            second = tl.zeros((ROWS, EXTRA), tl.float32)
         for index in range(tl.cdiv(product.k, DEPTH)):
             depth = index * DEPTH
             left = _operand(a_layout, a, a_row, depth, A_K_MAJOR)
-            right = _operand(b_layout, b, col, depth, B_K_MAJOR).T
-            if EXTRA:
-                beside = _operand(extra_b_layout, b, col + COLS, depth, B_K_MAJOR).T
+            right = _operand(b_layout, product.b - product.anchor, col, depth, B_K_MAJOR).T
             if A_BLOCKS is not None:
                 k, n = product.k, product.n
                 of_left = _block_scales(a_scales, a_row, product.a_rows, depth, k, ROWS, DEPTH)
@@ -168,12 +156,9 @@ def _multiply(
                 total = tl.dot_scaled(left, of_left, A_BLOCKS, right, of_right, B_BLOCKS, total)
             else:
                 total = tl.dot(left, right, total, max_num_imprecise_acc=IMPRECISE_DEPTH)
-            if EXTRA:
-                second = tl.dot(left, beside, second, max_num_imprecise_acc=IMPRECISE_DEPTH)
 
-        scale = 1.0
         if A_BLOCKS is None:
-            scale = _tensor_scale(a_scales) * _tensor_scale(product.b_scales)
+            total *= _tensor_scale(a_scales) * _tensor_scale(product.b_scales)
         leaves = tile < leaving
         out = tl.where(
             gathers, product.out + run_in_whole * run_bytes, ends.inbox + run * run_bytes
@@ -182,14 +167,10 @@ def _multiply(
             staged = product.out + turn * product.runs * run_bytes
             out = tl.where(direct, messages.destination(ends, step), staged) + run * run_bytes
         out += messages.await_credits(ends, leaves & direct & (tile < grid))
-        if EXTRA:
-            _write(out_layout, out, row, col, total * scale, product, TYPE)
-            _write(extra_out_layout, out, row, col + COLS, second * scale, product, TYPE)
-        else:
-            # In halves, which leaves shared memory for one more stage.
-            first, second = total.reshape(ROWS, 2, COLS // 2).permute(0, 2, 1).split()
-            _write(out_layout, out, row, col, first * scale, product, TYPE)
-            _write(out_layout, out, row, col + COLS // 2, second * scale, product, TYPE)
+        # In halves, which leaves shared memory for one more stage.
+        first, second = total.reshape(ROWS, 2, COLS // 2).permute(0, 2, 1).split()
+        _write(out_layout, out, row, col, first, product, TYPE)
+        _write(out_layout, out, row, col + COLS // 2, second, product, TYPE)
         signal_end = tl.where(direct, leaving, (turn + 1) * chunk_tiles)
         is_last = (leaves & (tile + grid >= signal_end)).to(tl.int32)
         progress = ends.control + PROGRESS + tl.where(direct, 0, 4 * step)
@@ -202,8 +183,6 @@ def fused(
     a_layout: tl.tensor_descriptor,
     b_layout: tl.tensor_descriptor,
     out_layout: tl.tensor_descriptor,
-    extra_b_layout: tl.tensor_descriptor,
-    extra_out_layout: tl.tensor_descriptor,
     ends: Ends,
     first_out: Outgoing,
     second_out: Outgoing,
@@ -213,7 +192,6 @@ def fused(
     total: Sum,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    EXTRA: tl.constexpr,
     DEPTH: tl.constexpr,
     A_K_MAJOR: tl.constexpr,
     B_K_MAJOR: tl.constexpr,
@@ -223,10 +201,7 @@ def fused(
     TYPE: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """A tile has COLS columns, and EXTRA more where no power of two fills the last wave.
-
-    A_BLOCKS and B_BLOCKS are the encodings of operands with block scales, or else None.
-    """
+    """A_BLOCKS and B_BLOCKS are the encodings of operands with block scales, or else None."""
     if total.spans > 0:
         messages.ticket(ends, STARTED)
     messages.send(ends, first_out, second_out, WARPS)
@@ -234,13 +209,10 @@ def fused(
         a_layout,
         b_layout,
         out_layout,
-        extra_b_layout,
-        extra_out_layout,
         ends,
         product,
         ROWS,
         COLS,
-        EXTRA,
         DEPTH,
         A_K_MAJOR,
         B_K_MAJOR,

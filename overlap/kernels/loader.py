@@ -124,17 +124,12 @@ def structured_variant(
     warps: int,
     stages: int,
 ) -> Variant:
-    """Each argument is a layout, a named tuple or None. No number makes a new variant."""
-    types, absent = [], {}
+    """Each argument is a layout or a named tuple. No number makes a new variant."""
+    types = []
     for name, argument in zip(function.arg_names, arguments, strict=False):
         kind: Any = type(argument)
-        if argument is None:
-            absent[name] = None
-        else:
-            types.append((name, argument.type if kind is Tiled else field_types(kind)))
-    return Variant(
-        function, tuple(types), tuple({**constants, **absent}.items()), (), warps, stages
-    )
+        types.append((name, argument.type if kind is Tiled else field_types(kind)))
+    return Variant(function, tuple(types), tuple(constants.items()), (), warps, stages)
 
 
 def structured_work(
@@ -146,7 +141,7 @@ def structured_work(
     maps = {}
     for argument in arguments:
         if not isinstance(argument, Tiled):
-            words += argument or ()
+            words += argument
             continue
         box, itemsize = next(boxes), argument.dtype.itemsize
         shape = (argument.sizes, argument.strides, box["block_size"][::-1])

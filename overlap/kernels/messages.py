@@ -14,7 +14,7 @@ from overlap.kernels.loader import Long
 
 SEND_TICKETS, SUM_TICKETS, STARTED, MULTIPLIED, ENDED = (tl.constexpr(n) for n in range(5))
 # For each thread: bytes that one round of a copy moves, and elements that one round sums.
-COPY_BYTES, SUM_ELEMENTS = tl.constexpr(128), tl.constexpr(16)
+COPY_BYTES, SUM_ELEMENTS = tl.constexpr(128), tl.constexpr(32)
 SLOTS_IN_FLIGHT = tl.constexpr(4)
 
 
@@ -36,7 +36,7 @@ class Ends(NamedTuple):
 
 
 class Outgoing(NamedTuple):
-    """A part of every message. Each ticket copies one of its spans to one peer."""
+    """A part of every message. Each ticket copies one of its spans to every peer."""
 
     source: Long = 0
     stride: Long = 0  # From one receiver's bytes to the next one's.
@@ -113,49 +113,83 @@ def elements_at(address: tl.tensor, TYPE: tl.constexpr, ALIGNMENT: tl.constexpr)
 
 
 @triton.jit
+def _read(
+    address: tl.tensor,
+    at: tl.tensor,
+    wanted: tl.tensor,
+    TYPE: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(elements_at(address, TYPE, ALIGNMENT) + at, wanted, 0, cache_modifier=".cg")
+
+
+@triton.jit
 def _copy_as(
+    ends: Ends,
     target: tl.tensor,
     source: tl.tensor,
+    stride: tl.tensor,
     length: tl.tensor,
+    SENDS: tl.constexpr,
     TYPE: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    to, values = elements_at(target, TYPE, ALIGNMENT), elements_at(source, TYPE, ALIGNMENT)
     for start in range(0, length, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        tl.store(to + at, tl.load(values + at, at < length, cache_modifier=".cg"), at < length)
+        inside = at < length
+        if not SENDS:
+            values = _read(source, at, inside, TYPE, ALIGNMENT)
+            tl.store(elements_at(target, TYPE, ALIGNMENT) + at, values, inside)
+        else:
+            # A shard is read once for all peers.
+            sharing = tl.where(stride == 0, ends.size - 1, 1)
+            for first in range(1, ends.size, sharing):
+                theirs = source + (ends.rank + ends.size - first) % ends.size * stride
+                values = _read(theirs, at, inside, TYPE, ALIGNMENT)
+                for step in range(first, first + sharing):
+                    place = elements_at(destination(ends, step) + target, TYPE, ALIGNMENT)
+                    tl.store(place + at, values, inside)
 
 
 @triton.jit
-def _copy(target: tl.tensor, source: tl.tensor, nbytes: tl.tensor, WARPS: tl.constexpr) -> None:
+def _copy(
+    ends: Ends,
+    target: tl.tensor,
+    source: tl.tensor,
+    stride: tl.tensor,
+    nbytes: tl.tensor,
+    SENDS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """With SENDS to every peer, and `target` is an offset in the slot."""
     length = tl.maximum(nbytes, 0).to(tl.int32)
-    wide = tl.where((target | source) % 16 == 0, length // 16, 0)
-    _copy_as(target, source, wide * 4, tl.int32, 16, 8 * WARPS * COPY_BYTES)
-    _copy_as(target + wide * 16, source + wide * 16, length - wide * 16, tl.int8, 1, 256 * WARPS)
+    wide = tl.where((target | source | stride) % 16 == 0, length // 16, 0)
+    _copy_as(ends, target, source, stride, wide * 2, SENDS, tl.int64, 16, 4 * WARPS * COPY_BYTES)
+    target, source, rest = target + wide * 16, source + wide * 16, length - wide * 16
+    _copy_as(ends, target, source, stride, rest, SENDS, tl.int8, 1, 256 * WARPS)
 
 
 @triton.jit
 def send(ends: Ends, first: Outgoing, second: Outgoing, WARPS: tl.constexpr) -> None:
-    peers = ends.size - 1
-    items = (first.spans + second.spans) * peers
+    items = first.spans + second.spans
     item = items
     if items > 0:
         item = ticket(ends, SEND_TICKETS)
     # Credits stay set until the last item is announced, so only the holder of one may look.
     await_credits(ends, item < items)
+    done = 0
     while item < items:
-        step, span, part = 1 + item % peers, item // peers, first
+        span, part = item, first
         if span >= first.spans:
             span, part = span - first.spans, second
         start = span * part.span
-        source = part.source + (ends.rank + ends.size - step) % ends.size * part.stride + start
-        target = destination(ends, step) + part.offset + start
-        _copy(target, source, tl.minimum(part.span, part.nbytes - start), WARPS)
-        progress = ends.control + PROGRESS
-        total = items * WARPS
-        signals.announce(ends.control, ends.size, ends.signature, progress, ends.announces, total)
+        nbytes = tl.minimum(part.span, part.nbytes - start)
+        _copy(ends, part.offset + start, part.source + start, part.stride, nbytes, True, WARPS)
+        done += ends.announces
         item = ticket(ends, SEND_TICKETS)
+    progress = ends.control + PROGRESS
+    signals.announce(ends.control, ends.size, ends.signature, progress, done, items * WARPS)
 
 
 @triton.jit
@@ -171,7 +205,7 @@ def unload(ends: Ends, first: Incoming, second: Incoming, WARPS: tl.constexpr) -
         source += await_arrivals(ends, tl.maximum(step, 1), step + 1)
         at = (run * ends.size + (ends.rank + step) % ends.size) * part.run_bytes + start
         nbytes = tl.minimum(tl.minimum(part.span, part.run_bytes - start), part.whole_bytes - at)
-        _copy(part.whole + at, source + run * part.run_bytes + start, nbytes, WARPS)
+        _copy(ends, part.whole + at, source + run * part.run_bytes + start, 0, nbytes, False, WARPS)
 
 
 @triton.jit
@@ -196,8 +230,7 @@ def add_up(
                     step = batch + index
                     part = tl.where(step == 0, total.own, slot(ends, step)) + begin * size
                     wanted = at < tl.where(step < ends.size, length, 0)
-                    values = elements_at(part, TYPE, ALIGNMENT) + at
-                    result += tl.load(values, wanted, 0.0, cache_modifier=".cg").to(tl.float32)
+                    result += _read(part, at, wanted, TYPE, ALIGNMENT).to(tl.float32)
             if total.bias != 0:
                 bias = elements_at(total.bias, TYPE, ALIGNMENT) + (first_col + at) % cols
                 result += tl.load(bias, at < length).to(tl.float32)
@@ -216,7 +249,7 @@ def end(ends: Ends, outputs: tl.tuple, output_bytes: tl.tuple) -> None:
         await_arrivals(ends, 1, last)
         fault = flags.fault_of(ends.control)
         flags.clear(ends.control + COUNTERS, 0, ENDED + 1)
-        flags.clear(ends.control + PROGRESS, 0, ends.closes * STEPS)
+        flags.clear(ends.control + PROGRESS, 0, (ends.closes | ends.announces) * STEPS)
         flags.clear(ends.control + ARRIVALS, 1, last)
         if fault == 0:
             flags.give_credits(ends.control, last)

@@ -66,6 +66,7 @@ _AWAIT_TMA = _assembly(_AWAIT.replace("PROXY_FENCE", "fence.proxy.async.global;"
 _DRAIN = "cp.async.bulk.wait_group 0; fence.proxy.async.global;"
 _DRAIN_ALONE = tl.constexpr(_DRAIN + " mov.u32 $0, 0;")
 
+# Only the last warp pays for a fence that peers see; it covers what the others released to it.
 # A credit is cleared before the arrival is set, since the receiver may answer with the next one.
 _ANNOUNCE = _assembly(
     """
@@ -80,7 +81,7 @@ _ANNOUNCE = _assembly(
     mov.u32 lane, %laneid;
     mov.u32 sum, 0;
     setp.eq.u32 p, lane, 0;
-    @p atom.acq_rel.sys.global.add.u32 sum, [{counter}], {amount};
+    @p atom.acq_rel.gpu.global.add.u32 sum, [{counter}], {amount};
     shfl.sync.idx.b32 sum, sum, 0, 31, -1;
     add.u32 sum, sum, {amount};
     setp.ne.u32 p, sum, {total};

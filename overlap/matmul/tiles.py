@@ -8,7 +8,6 @@ from overlap.plan.matrix import ceil_div
 
 # The rows of a run, the number of runs, n and k.
 Shape = tuple[int, int, int, int]
-DEPTH_BYTES = 128
 SHARED_BYTES_PER_SM = 228 * 1024
 # The driver's, and barriers and a row of bias.
 SHARED_BYTES_RESERVED = 2048
@@ -23,18 +22,14 @@ class Tile(NamedTuple):
     warps: int
     per_sm: int  # Blocks that fit an SM together.
     speed: float  # Beside cuBLAS in 16 bits.
-
-    @property
-    def extra(self) -> int:
-        """The columns beyond a power of two, which a second multiplication covers."""
-        return self.cols - 2 ** (self.cols.bit_length() - 1)
+    depth_bytes: int = 128
 
     def stages(self, out_itemsize: int, hardware: Hardware) -> int:
-        result = self.rows * (self.cols if self.extra else self.cols // 2) * out_itemsize
+        result = self.rows * self.cols // 2 * out_itemsize
         # On Blackwell the result also passes through shared memory on its way to the registers.
         result += result // 2 if hardware.block_scales else 0
         room = SHARED_BYTES_PER_SM // self.per_sm - SHARED_BYTES_RESERVED - result
-        return min(MOST_STAGES, room // ((self.rows + self.cols) * DEPTH_BYTES))
+        return min(MOST_STAGES, room // ((self.rows + self.cols) * self.depth_bytes))
 
 
 def _named(*tiles: Tile) -> dict[str, Tile]:
@@ -43,14 +38,12 @@ def _named(*tiles: Tile) -> dict[str, Tile]:
 
 _PLAIN = _named(
     Tile(128, 256, 8, 1, 1.03),
-    Tile(128, 192, 8, 1, 0.97),
-    Tile(128, 160, 8, 1, 0.9),
-    Tile(128, 128, 4, 2, 0.97),
-    Tile(64, 128, 4, 2, 0.78),
+    Tile(128, 128, 4, 2, 0.95),
+    Tile(64, 128, 4, 2, 0.72),
 )
 _FAST_FP8 = {name: tile._replace(speed=1.85 * tile.speed) for name, tile in _PLAIN.items()}
 # Precise accumulation waits for every partial sum, so only a second block keeps the SM busy.
-_PRECISE_FP8 = _named(Tile(64, 128, 4, 2, 1.15))
+_PRECISE_FP8 = _named(Tile(64, 128, 4, 2, 1.05))
 _BLOCK_SCALED = _named(Tile(128, 128, 4, 1, 1.3))
 
 

@@ -63,12 +63,6 @@ def ranks_may_differ_in_layout(me):
         trial.verify(trial.caller(backend)(), "")
 
 
-def ring_and_fused_understand_each_other(me):
-    linked = me.linked()
-    for operation, shift in itertools.product(OPERATIONS, range(len(linked))):
-        me.check(operation, (70, 48, 32), linked[(me.rank + shift) % len(linked)])
-
-
 def sums_repeat_bit_for_bit(me):
     for backend in me.linked():
         call = me.trial("ar", (133, 40, 304), data="normal").caller(backend)

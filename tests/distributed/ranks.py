@@ -9,6 +9,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
+WITH_FUSED = () if ON_GPU else ("tests.interpreter",)  # Goes before the name of a module.
 LIMIT_SECONDS = 400 if ON_GPU else 1500  # Eight ranks may have to share two cores.
 
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests.distributed.ranks import torchrun
+from tests.distributed.ranks import WITH_FUSED, torchrun
 from tests.distributed.scenario import scenarios_in
 
 # Megatron is apart because it patches torch to run on the CPU.
@@ -14,6 +14,7 @@ LAUNCHES = {
     ("layers", "styles", "huggingface"): 3,
     ("megatron_core",): 3,
     ("fsdp",): 4,
+    ("fusion",): 3,
 }
 
 
@@ -29,7 +30,8 @@ def launch(tmp_path_factory, request):
     def outcomes(modules):
         path = tmp_path_factory.mktemp("scenarios") / "outcomes.json"
         names = [name for name in scenarios_in(*modules) if name in selected]
-        done = torchrun(LAUNCHES[modules], "-m", "tests.distributed.scenario", path, *names)
+        module = [*(WITH_FUSED if "fusion" in modules else ()), "tests.distributed.scenario"]
+        done = torchrun(LAUNCHES[modules], "-m", *module, path, *names)
         return json.loads(path.read_text()) if path.exists() else {}, done.stdout[-5000:]
 
     return outcomes

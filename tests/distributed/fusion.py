@@ -1,0 +1,40 @@
+"""Scenarios that need the fused backend. Without a GPU they run in Triton's interpreter."""
+
+import itertools
+from unittest import mock
+
+import overlap
+from overlap.backends import fused
+from overlap.backends.cost import Form, Method
+from overlap.options import TRANSPORTS
+from tests.distributed import protocol
+from tests.distributed.protocol import OPERATIONS
+from tests.replays import without_replays
+
+
+def ring_and_fused_understand_each_other(me):
+    linked = ["ring", *map(overlap.Fused, TRANSPORTS)]
+    for operation, shift in itertools.product(OPERATIONS, range(len(linked))):
+        me.check(operation, (70, 48, 32), linked[(me.rank + shift) % len(linked)])
+
+
+@without_replays()
+def every_form_gives_the_same_result(me):
+    """The cost model takes some of them only for large products."""
+    methods = [Method(way, form) for way in TRANSPORTS for form in Form]
+    methods.remove(Method("copies", Form.WHOLE))
+    for method, operation, precision in itertools.product(methods, OPERATIONS, ("bf16", "mxfp8")):
+        if (method.form, operation, precision) != (Form.PERSISTENT, "ag", "mxfp8"):
+            extra = "gathered" if operation == "ag" else "single"
+            axes = {"precision": precision, "form": "dim1", "bias": "bias", "extra": extra}
+            trial = me.trial(operation, (70, 48, 64), **axes)
+            with mock.patch.object(fused, "method_for", return_value=method):
+                trial.verify(trial.caller("fused")(), "")
+
+
+def faults_are_named_and_sums_repeat(me):
+    assert overlap.Fused("copies") in me.linked()
+    protocol.a_missing_rank_is_named_and_the_group_refuses_work(me)
+    protocol.ranks_that_disagree_all_get_an_error(me)
+    protocol.sums_repeat_bit_for_bit(me)
+    protocol.auto_explains_itself(me)
