@@ -83,8 +83,9 @@ void bind_works(py::module_& module) {
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<int, const std::string&, const std::string&, unsigned, unsigned>());
   py::class_<TensorMap>(module, "TensorMap")
-      .def(py::init<int, uintptr_t, int, std::vector<uint64_t>, std::vector<uint64_t>,
-                    std::vector<uint32_t>, int>());
+      .def(py::init<int, int, std::vector<uint64_t>, std::vector<uint64_t>, std::vector<uint32_t>,
+                    int>());
+  module.def("tensor_map_anchor", &tensor_map_anchor);
   Shared<KernelWork, Work>(module, "KernelWork")
       .def(py::init<Kernel, Grid, std::vector<Address>, TensorMaps>());
   py::class_<LtLayout>(module, "LtLayout")
@@ -122,6 +123,10 @@ void bind_ring(py::module_& module) {
       .def_property_readonly("control", [](const Transport& link) { return link.field(0); })
       .def("reset", &Transport::reset, WithoutGil())
       .def("set_timeout", &Transport::set_timeout, WithoutGil())
+      .def("store",
+           [](Transport& link, uintptr_t destination, const std::vector<uint64_t>& words) {
+             link.store(destination, words.data(), words.size() * sizeof(uint64_t));
+           })
       .def("fault", &Transport::fault);
   Shared<HostTransport, Transport>(module, "HostTransport")
       .def(py::init([](int rank, std::vector<uintptr_t> controls) {

@@ -11,7 +11,7 @@ from overlap.formats import E4M3, E5M2, check_fp8
 
 CUBLASMP_ALGORITHMS = ("default", "split_p2p", "split_multicast", "no_overlap", "fused")
 TRANSPORTS = ("kernel", "copies")
-TILES = ("128x256", "128x128", "64x128")
+TILES = ("128x256", "64x256", "128x128", "64x128")
 
 
 @dataclass(frozen=True)

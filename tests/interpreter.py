@@ -25,7 +25,7 @@ from overlap.backends.linked import LinkedBackend
 from overlap.kernels import loader, signals, tma
 
 OFFSETS = _C.CONTROL_OFFSETS
-BLOCKS = 3
+BLOCKS, ANCHOR = 3, 2**46
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -75,7 +75,7 @@ def announcer(warps):
 def _window(layout, distance, row, col):
     """The part of a tile that lies inside its matrix, after TMA's rules are checked."""
     distance, row, col = map(_number, (distance, row, col))
-    address = tma.anchor(torch.device("cpu")).data_ptr() + distance
+    address = ANCHOR + distance
     size = layout.dtype.itemsize
     assert address % 16 == layout.pitch * size % 16 == col * size % 16 == 0
     rows = max(0, min(layout.tile[0], layout.rows - row))
@@ -134,7 +134,7 @@ def install():
     signals.await_flags, tma.load, tma.store = await_flags, load, store
     signals.drain = signals.fence = lambda: None
     interpreter._convert_float = convert_float
-    loader.structured_work = structured_work
+    loader.structured_work, loader.anchor = structured_work, lambda device: ANCHOR
     fused.room_on = solo.room_on = lambda *_, **__: fused_steps.Room(BLOCKS)
     fused.FusedBackend.refusal = staticmethod(LinkedBackend.refusal)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import overlap
 from overlap.check import trial as trials
-from overlap.check.cases import BACKENDS, Case, all_cases, axes_of
+from overlap.check.cases import BACKENDS, FUSED_FORMS, Case, all_cases, axes_of
 from overlap.check.gradients import GradientTrial
 from overlap.check.runner import Runner
 from overlap.check.trial import Trial
@@ -25,7 +25,7 @@ def test_every_pair_of_values_meets(operation):
     cases = [c for c in everything if isinstance(c, Case) and c.operation == operation]
     axes = {
         **axes_of(operation, True, 4),
-        "backend": ("local",) if operation == "gemm" else BACKENDS,
+        "backend": ("local",) if operation == "gemm" else (*FUSED_FORMS, *BACKENDS[1:]),
     }
     for first, second in itertools.combinations(axes, 2):
         met = {(getattr(case, first), getattr(case, second)) for case in cases}
@@ -92,7 +92,7 @@ def outcome_of(one_rank):
 def test_a_refusal_is_a_skip_unless_the_backend_is_required(outcome_of):
     assert outcome_of("ring", ["ring"]).status == "passed"
     assert outcome_of("cublasmp", ["ring"]).status == "skipped"
-    _, status, detail = outcome_of("cublasmp", ["cublasmp"])
+    _, status, detail, _ = outcome_of("cublasmp", ["cublasmp"])
     assert (status, "runs on CUDA tensors" in detail) == ("failed", True)
 
 
@@ -101,7 +101,7 @@ def test_refusing_after_claiming_support_is_a_failure(outcome_of, monkeypatch):
         raise overlap.UnsupportedError("not after all")
 
     monkeypatch.setitem(trials.FUNCTIONS, "ag", all_gather_gemm)
-    assert outcome_of("ring")[1:] == ("failed", "rank 0 raised UnsupportedError: not after all")
+    assert outcome_of("ring")[1:3] == ("failed", "rank 0 raised UnsupportedError: not after all")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "mxfp8"])

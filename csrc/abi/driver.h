@@ -23,6 +23,8 @@
   X(cuEventCreate, int(void**, unsigned))                                                       \
   X(cuEventDestroy_v2, int(void*))                                                              \
   X(cuEventRecordWithFlags, int(void*, void*, unsigned))                                        \
+  X(cuThreadExchangeStreamCaptureMode, int(int*))                                               \
+  X(cuMemAlloc_v2, int(uint64_t*, size_t))                                                      \
   X(cuMemcpyAsync, int(uint64_t, uint64_t, size_t, void*))                                      \
   X(cuTensorMapEncodeTiled, int(void*, int, uint32_t, void*, const uint64_t*, const uint64_t*,  \
                                 const uint32_t*, const uint32_t*, int, int, int, int))          \
@@ -32,19 +34,20 @@
   X(cuLaunchKernel, int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
                         unsigned, void*, void**, void**))
 
-#define OVERLAP_DRIVER_CONSTANTS(X)       \
-  X(CU_STREAM_NON_BLOCKING, 1)            \
-  X(CU_STREAM_CAPTURE_STATUS_NONE, 0)     \
-  X(CU_STREAM_WAIT_VALUE_GEQ, 0)          \
-  X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)     \
+#define OVERLAP_DRIVER_CONSTANTS(X)        \
+  X(CU_STREAM_NON_BLOCKING, 1)             \
+  X(CU_STREAM_CAPTURE_STATUS_NONE, 0)      \
+  X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)     \
+  X(CU_STREAM_WAIT_VALUE_GEQ, 0)           \
+  X(CU_TENSOR_MAP_INTERLEAVE_NONE, 0)      \
   X(CU_TENSOR_MAP_L2_PROMOTION_L2_128B, 2) \
-  X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0) \
-  X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)     \
-  X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)    \
-  X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)    \
-  X(CU_EVENT_DISABLE_TIMING, 2)           \
-  X(CU_EVENT_RECORD_EXTERNAL, 1)          \
-  X(CU_EVENT_WAIT_EXTERNAL, 1)            \
+  X(CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)  \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)      \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)     \
+  X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)     \
+  X(CU_EVENT_DISABLE_TIMING, 2)            \
+  X(CU_EVENT_RECORD_EXTERNAL, 1)           \
+  X(CU_EVENT_WAIT_EXTERNAL, 1)             \
   X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)
 
 namespace overlap::abi {

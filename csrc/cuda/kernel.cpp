@@ -9,9 +9,26 @@ namespace overlap {
 // Triton appends pointers to global and profiling scratch, which our kernels do not use.
 constexpr size_t kTritonScratchArguments = 2;
 
-TensorMap::TensorMap(int device, uintptr_t address, int element_bytes,
-                     const std::vector<uint64_t>& sizes, const std::vector<uint64_t>& strides,
-                     const std::vector<uint32_t>& box, int swizzle) {
+constexpr size_t kAnchorBytes = 256 * 1024;
+
+uintptr_t tensor_map_anchor(int device) {
+  static std::map<int, uint64_t> anchors;  // Only plans ask, and they hold the GIL.
+  uint64_t& anchor = anchors[device];
+  if (anchor) return anchor;
+  DeviceScope scope(device);
+  // A call may first be planned while a graph is captured.
+  int mode = abi::CU_STREAM_CAPTURE_MODE_RELAXED;
+  const abi::Driver& driver = abi::Bound<abi::Driver>::get();
+  driver.cuThreadExchangeStreamCaptureMode(&mode);
+  int status = driver.cuMemAlloc_v2(&anchor, kAnchorBytes);
+  driver.cuThreadExchangeStreamCaptureMode(&mode);
+  driver.check(status, "cuMemAlloc");
+  return anchor;
+}
+
+TensorMap::TensorMap(int device, int element_bytes, const std::vector<uint64_t>& sizes,
+                     const std::vector<uint64_t>& strides, const std::vector<uint32_t>& box,
+                     int swizzle) {
   if (box.size() != sizes.size() || strides.size() + 1 != sizes.size()) {
     throw std::invalid_argument("malformed tensor map");
   }
@@ -22,8 +39,8 @@ TensorMap::TensorMap(int device, uintptr_t address, int element_bytes,
                                   : abi::CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const std::vector<uint32_t> every_element(sizes.size(), 1);
   OVERLAP_CALL(Driver, cuTensorMapEncodeTiled, opaque, type, sizes.size(),
-               reinterpret_cast<void*>(address), sizes.data(), strides.data(), box.data(),
-               every_element.data(), abi::CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               reinterpret_cast<void*>(tensor_map_anchor(device)), sizes.data(), strides.data(),
+               box.data(), every_element.data(), abi::CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                abi::CU_TENSOR_MAP_L2_PROMOTION_L2_128B, abi::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

@@ -11,10 +11,14 @@ namespace overlap {
 
 using Grid = std::array<unsigned, 3>;
 
-// Tells the tensor memory accelerator a layout that starts at `address`. Dimensions are listed
+// Where a device's tensor maps start. Hardware may touch the start of a large tensor for a tile that
+// lies outside it, so this is real memory. It is never freed.
+uintptr_t tensor_map_anchor(int device);
+
+// Tells the tensor memory accelerator a layout that starts at the anchor. Dimensions are listed
 // innermost first; `strides` are in bytes and leave that one out.
 struct alignas(64) TensorMap {
-  TensorMap(int device, uintptr_t address, int element_bytes, const std::vector<uint64_t>& sizes,
+  TensorMap(int device, int element_bytes, const std::vector<uint64_t>& sizes,
             const std::vector<uint64_t>& strides, const std::vector<uint32_t>& box, int swizzle);
 
   uint64_t opaque[16];

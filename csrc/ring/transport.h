@@ -66,10 +66,10 @@ class Transport {
   // the senders that our slots are free.
   virtual void finish(Span output, bool release) = 0;
 
- protected:
   // Writes to memory of this rank and waits for that.
   virtual void store(uintptr_t destination, const void* source, size_t bytes) = 0;
 
+ protected:
   uintptr_t progress(int step) const {
     return field(offsetof(Control, progress)) + step * sizeof(uint32_t);
   }

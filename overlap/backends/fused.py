@@ -1,6 +1,5 @@
 """The "fused" backend: one persistent GEMM on the ring's buffers and flags."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,10 @@ from overlap.backends.ring import RingBackend
 from overlap.backends.slots import AmaxGather, BulkGather, BulkScatter, Gather, Reduction
 from overlap.comm.team import Team
 from overlap.comm.topology import places
+from overlap.formats import Format
+from overlap.matmul import local
+from overlap.matmul.operand import Operand
+from overlap.matmul.route import Recipe
 from overlap.options import Fused, Ring
 from overlap.plan.program import Builder, is_capturing
 from overlap.problem import Problem
@@ -31,7 +34,10 @@ class FusedBackend(LinkedBackend[Fused | Method]):
         super().__init__(team, device)
         self._ring, self._machine = RingBackend(team, device), machine_of(team, device)
         gpus = [place.gpu for place in places(team, device)]
-        self._sharers = Counter(gpus)[gpus[team.rank]]
+        self._sharers = gpus.count(gpus[team.rank])
+        # A capture may be the first to need cuBLASLt, which must not start up inside one.
+        unit, plain = self.empty(8, 8, torch.bfloat16), Format(torch.bfloat16)
+        local.multiply(Recipe(plain, plain), unit.clone(), Operand(unit), Operand(unit))
 
     @staticmethod
     def refusal(team: Team, device: torch.device) -> str | None:

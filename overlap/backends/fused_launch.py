@@ -15,13 +15,12 @@ from overlap.hardware import hardware_of
 from overlap.kernels import fused, loader
 from overlap.kernels.codec import encoding
 from overlap.kernels.messages import Ends, Incoming, Outgoing, Sum
-from overlap.kernels.tma import Tiled, anchor
+from overlap.kernels.tma import Tiled
 from overlap.matmul.route import Kernel, Route
-from overlap.matmul.tiles import Tile, tile_count, tile_for
+from overlap.matmul.tiles import DEPTH_BYTES, Tile, tile_count, tile_for
 from overlap.plan.matrix import ALIGNMENT, Matrix, ceil_div, round_up
 
 RELAY_WARPS = 8
-PRECISE_DEPTH = 128  # FP8 products that are summed in fewer bits, as in cuBLAS.
 # In bytes. Longer spans would leave blocks idle at the end.
 SPAN_UNIT, LONGEST_SPAN = 2**11, 2**17
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -60,7 +59,7 @@ class Launcher:
         self._device, self._room, self._route, self._tile = device, room, route, tile
         self._ends = Ends()
         if link:
-            rank, places = link.team.rank, (link.slot(0), link.slot_bytes, link.routes.data_ptr())
+            rank, places = link.team.rank, (link.slot(0), link.slot_bytes, link.routes)
             faults = _C.fault_words(signature, rank)
             control = link.transport.control
             self._ends = Ends(link.team.size, rank, control, *places, signature, *faults)
@@ -156,10 +155,10 @@ class Launcher:
     ) -> _C.Work:
         route, a, b, out = self._route, gemm.a.values, gemm.b.values, gemm.out
         assert route is not None
-        depth, pitch = tile.depth_bytes // a.dtype.itemsize, out.pitch * out.dtype.itemsize
+        depth, pitch = DEPTH_BYTES // a.dtype.itemsize, out.pitch * out.dtype.itemsize
         product = fused.Product(
             gathers=int(gemm.gathers),
-            anchor=anchor(self._device).data_ptr(),
+            anchor=loader.anchor(self._device),
             a=a.address,
             b=b.address,
             out=0 if gemm.direct else out.address,
@@ -187,7 +186,7 @@ class Launcher:
             "B_K_MAJOR": b.row_major,
             "A_BLOCKS": encodings[0] if route.kernel is Kernel.BLOCK_SCALED else None,
             "B_BLOCKS": encodings[1] if route.kernel is Kernel.BLOCK_SCALED else None,
-            "IMPRECISE_DEPTH": PRECISE_DEPTH if precise else None,
+            "IMPRECISE_DEPTH": depth if precise else None,
             "TYPE": _TYPES[out.dtype],
             "WARPS": tile.warps,
         }

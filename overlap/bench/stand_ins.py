@@ -28,7 +28,8 @@ class SlowLink(Link):
         """The stand-ins are always ready."""
 
     def _allocate_inbox(self, slot_bytes: int) -> SharedBuffer:
-        self.inbox = torch.empty(self.team.size, slot_bytes, dtype=torch.uint8, device=self.device)
+        with_routes = torch.empty(RANKS + 1, slot_bytes, dtype=torch.uint8, device=self.device)
+        self.inbox = with_routes[:RANKS]
         self.outbound, self.inbound = (
             torch.empty_like(self.inbox, device="cpu", pin_memory=True) for _ in range(2)
         )

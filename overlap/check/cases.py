@@ -12,9 +12,9 @@ from overlap.options import TILES, TRANSPORTS, Fused, Options
 Axes = Mapping[str, Sequence[str]]
 BACKENDS = ("fused", "ring", "cublasmp", "torch", "auto")
 # What a case may name instead of "fused", to force its transport and its tile.
+FUSED_FORMS = tuple(f"fused_{way}" for way in TRANSPORTS)
 FUSED: dict[str, Options] = {
-    "fused_kernel": Fused("kernel"),
-    "fused_copies": Fused("copies"),
+    **dict(zip(FUSED_FORMS, map(Fused, TRANSPORTS), strict=True)),
     **{f"fused_{way}_{tile}": Fused(way, tile) for way in TRANSPORTS for tile in TILES},
 }
 
@@ -212,7 +212,7 @@ def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case |
     cases += _fp8_output_cases()
     cases += _tile_cases()
     for backend, operation in [("local", "gemm"), *itertools.product(BACKENDS, ("ag", "rs", "ar"))]:
-        forms = ("fused_kernel", "fused_copies") if backend == "fused" else ()
+        forms = FUSED_FORMS if backend == "fused" else ()
         rows = _rows(operation, on_gpu, ranks, exhaustive, forms)
         rows = rows + _backward_rows(operation, on_gpu, ranks, forms)
         rows = _with_every_value(rows) if backend == "auto" else rows  # It runs one of the others.

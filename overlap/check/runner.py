@@ -1,5 +1,6 @@
 """Runs cases on every rank, and agrees on how each ended."""
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ class Outcome(NamedTuple):
     name: str
     status: str  # "passed", "failed" or "skipped"
     detail: str = ""
+    seconds: float = 0
 
 
 class _Skip(Exception):
@@ -73,6 +75,10 @@ class Runner:
 
     def _attempt(self, case: Case | CastCase) -> Outcome:
         watch(2 * self._timeout + 10, case.name)
+        start = time.monotonic()
+        return self._outcome(case)._replace(seconds=round(time.monotonic() - start, 3))
+
+    def _outcome(self, case: Case | CastCase) -> Outcome:
         try:
             if isinstance(case, CastCase):
                 check_cast(case, self._world.device)

@@ -38,8 +38,7 @@ class Link(Resource):
         self.slot_bytes = 0
         self.plans: PlanCache[Program] = PlanCache()  # They hold the inbox's addresses.
         self._inbox = SharedBuffer([], None)
-        self.routes = torch.empty(0)  # Each step's destination, for kernels that send.
-        self._captured: dict[int, object] = {}
+        self._captured: dict[int, SharedBuffer] = {}
         self.transport = self._connect()
         self.transport.reset(self._milliseconds(team.timeout))
         self._meet()
@@ -63,11 +62,16 @@ class Link(Resource):
         self.team.exchange("starting the ring")
 
     def _allocate_inbox(self, slot_bytes: int) -> SharedBuffer:
-        return allocate(self.team, self.device, self.team.size * slot_bytes)
+        return allocate(self.team, self.device, self.team.size * (slot_bytes + 8))
 
     def slot(self, step: int) -> int:
         """Where the message of `step` arrives. Nothing arrives in slot 0."""
         return self._inbox.addresses[self.team.rank] + step * self.slot_bytes
+
+    @property
+    def routes(self) -> int:
+        """Behind the slots lies a table of each step's destination, for kernels that send."""
+        return self.slot(self.team.size)
 
     def destination(self, step: int) -> int:
         receiver = (self.team.rank - step) % self.team.size
@@ -96,10 +100,9 @@ class Link(Resource):
         self._agree_to_grow(slot_bytes)
         wanted = round_up(max(slot_bytes, self.slot_bytes * 3 // 2, 1), SLOT_ALIGNMENT)
         self._inbox, self.slot_bytes = self._allocate_inbox(wanted), wanted
-        routes = [self.destination(step) for step in range(self.team.size)]
-        self.routes = torch.tensor(routes, dtype=torch.int64, device=self.device)
         self.plans.clear()
         self.synchronize()
+        self.transport.store(self.routes, [*map(self.destination, range(self.team.size))])
         self._meet()
 
     def _agree_to_grow(self, slot_bytes: int) -> None:
@@ -116,7 +119,7 @@ class Link(Resource):
     def note_use(self) -> None:
         """A graph keeps the addresses that it captured, so its inbox must outlive any growth."""
         if is_capturing(self.device):
-            self._captured[self.slot_bytes] = (self._inbox, self.routes)
+            self._captured[self.slot_bytes] = self._inbox
 
     def raise_fault(self) -> None:
         if word := self.transport.fault():

@@ -30,7 +30,7 @@ def addresses(address: tl.tensor) -> tl.tensor:
 def fault_of(control: tl.tensor) -> tl.tensor:
     """One answer for the whole block."""
     tl.debug_barrier()
-    return tl.atomic_add(words(control + FAULT), 0, sem="relaxed", scope="sys")
+    return tl.atomic_add(words(control + FAULT), 0, sem="relaxed")
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from overlap import _C
-from overlap.kernels.tma import Tiled, anchor
+from overlap.kernels.tma import Tiled
 from overlap.libraries import load_cuda
 from overlap.plan.matrix import ABSOLUTE, ALIGNMENT, Matrix
 
@@ -117,6 +117,11 @@ def field_types(kind: Any) -> Any:
     return kind(*("i32" if each is int else "i64" for each in get_type_hints(kind).values()))
 
 
+def anchor(device: torch.device) -> int:
+    load_cuda()
+    return _C.tensor_map_anchor(device.index or 0)
+
+
 def structured_variant(
     function: Any,
     arguments: Sequence[Any],
@@ -135,7 +140,7 @@ def structured_variant(
 def structured_work(
     device: torch.device, variant: Variant, programs: int, arguments: Sequence[Any]
 ) -> _C.Work:
-    kernel, start = load(device, variant), anchor(device).data_ptr()
+    kernel = load(device, variant)
     boxes = iter(getattr(_compiled(device, variant).metadata, "tensordesc_meta", None) or ())
     words: list[Long] = []
     maps = {}
@@ -145,7 +150,7 @@ def structured_work(
             continue
         box, itemsize = next(boxes), argument.dtype.itemsize
         shape = (argument.sizes, argument.strides, box["block_size"][::-1])
-        maps[len(words)] = _C.TensorMap(device.index or 0, start, itemsize, *shape, box["swizzle"])
+        maps[len(words)] = _C.TensorMap(device.index or 0, itemsize, *shape, box["swizzle"])
         # Triton follows a map with its sizes and strides, which our kernels do not read.
         words += [0] * (1 + 2 * len(argument.sizes))
     addresses = [each if isinstance(each, _C.Address) else _word(each) for each in words]

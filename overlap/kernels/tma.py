@@ -5,7 +5,6 @@ from there, modulo 2^64. So one map, encoded when a call is planned, serves ever
 and every peer.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -14,8 +13,6 @@ import triton.language as tl
 
 LOW_BITS, LOW_SHIFT = tl.constexpr(30), tl.constexpr(4)
 HIGH_SHIFT = tl.constexpr(LOW_BITS.value + LOW_SHIFT.value)
-# Hardware may touch the start of a large tensor for a tile that lies outside it, so that is memory.
-_ANCHOR_BYTES = 2**18
 _TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
@@ -23,11 +20,6 @@ _TYPES = {
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
 }
-
-
-@cache
-def anchor(device: torch.device) -> torch.Tensor:
-    return torch.empty(_ANCHOR_BYTES, dtype=torch.uint8, device=device)
 
 
 class Tiled(NamedTuple):

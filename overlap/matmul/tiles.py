@@ -8,12 +8,13 @@ from overlap.plan.matrix import ceil_div
 
 # The rows of a run, the number of runs, n and k.
 Shape = tuple[int, int, int, int]
+DEPTH_BYTES = 128
 SHARED_BYTES_PER_SM = 228 * 1024
 # The driver's, and barriers and a row of bias.
 SHARED_BYTES_RESERVED = 2048
 MOST_STAGES = 5
-# A tile's start and end take as long as this much more k.
-EPILOGUE_DEPTH = 192
+# A tile's start and end take as long as this much more k, unless a second block hides them.
+EPILOGUE_DEPTH, HIDDEN_EPILOGUE_DEPTH = 192, 64
 
 
 class Tile(NamedTuple):
@@ -22,14 +23,13 @@ class Tile(NamedTuple):
     warps: int
     per_sm: int  # Blocks that fit an SM together.
     speed: float  # Beside cuBLAS in 16 bits.
-    depth_bytes: int = 128
 
     def stages(self, out_itemsize: int, hardware: Hardware) -> int:
         result = self.rows * self.cols // 2 * out_itemsize
         # On Blackwell the result also passes through shared memory on its way to the registers.
         result += result // 2 if hardware.block_scales else 0
         room = SHARED_BYTES_PER_SM // self.per_sm - SHARED_BYTES_RESERVED - result
-        return min(MOST_STAGES, room // ((self.rows + self.cols) * self.depth_bytes))
+        return min(MOST_STAGES, room // ((self.rows + self.cols) * DEPTH_BYTES))
 
 
 def _named(*tiles: Tile) -> dict[str, Tile]:
@@ -38,12 +38,13 @@ def _named(*tiles: Tile) -> dict[str, Tile]:
 
 _PLAIN = _named(
     Tile(128, 256, 8, 1, 1.03),
-    Tile(128, 128, 4, 2, 0.95),
-    Tile(64, 128, 4, 2, 0.72),
+    Tile(64, 256, 4, 1, 0.93),
+    Tile(128, 128, 4, 2, 0.9),
+    Tile(64, 128, 4, 2, 0.68),
 )
 _FAST_FP8 = {name: tile._replace(speed=1.85 * tile.speed) for name, tile in _PLAIN.items()}
 # Precise accumulation waits for every partial sum, so only a second block keeps the SM busy.
-_PRECISE_FP8 = _named(Tile(64, 128, 4, 2, 1.05))
+_PRECISE_FP8 = _named(Tile(64, 128, 4, 2, 1.0))
 _BLOCK_SCALED = _named(Tile(128, 128, 4, 1, 1.3))
 
 
@@ -61,7 +62,8 @@ def tile_count(tile: Tile, shape: Shape) -> int:
 def tile_time(tile: Tile, shape: Shape, sms: int) -> float:
     """What the busiest SM takes, as a count of 16-bit FLOPs at cuBLAS's rate."""
     waves = ceil_div(tile_count(tile, shape), sms)
-    return waves * 2 * tile.rows * tile.cols * (shape[3] + EPILOGUE_DEPTH) / tile.speed
+    depth = shape[3] + (EPILOGUE_DEPTH if tile.per_sm == 1 else HIDDEN_EPILOGUE_DEPTH)
+    return waves * 2 * tile.rows * tile.cols * depth / tile.speed
 
 
 def tile_for(route: Route, shape: Shape, sms: int, name: str) -> Tile:
