@@ -5,6 +5,7 @@ from typing import Any
 
 from overlap import nn
 from overlap.backends.choice import Explanation
+from overlap.backends.profile import ProfileWarning
 from overlap.control import close, configure, explain, reserve, synchronize
 from overlap.errors import LibraryError, OverlapError, PeerError, UnsupportedError, WorkspaceError
 from overlap.ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter
@@ -23,6 +24,7 @@ __all__ = [
     "LibraryError",
     "OverlapError",
     "PeerError",
+    "ProfileWarning",
     "QuantizedTensor",
     "Ring",
     "UnsupportedError",

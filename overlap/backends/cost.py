@@ -28,6 +28,8 @@ HBM, NVLINK_COPIES, NVLINK_STORES = 3e6, 370e3, 343e3
 # On the device: a launch, the start of a copy, a round of flags, and a NCCL collective.
 LAUNCH, COPY, FLAGS, COLLECTIVE = 4, 4, 8, 25
 CHUNK_LOSS, LONGEST_CHUNK_LOSS = 0.06, 20  # To a part-filled wave: as a share, and in µs.
+# Ranks on one GPU compete for L2, which blocks miss the more often the further they drift apart.
+DRIFT_DEPTH = 80e3
 # On the host, for each rank: a copy with its flag, and a chunk with its wait and events.
 HOST_COPY, HOST_CHUNK = 12, 28
 # A message beside an independent GEMM is hidden by copies, but up to here is not worth their cost.
@@ -97,7 +99,7 @@ class Costs:
             shape = (run, runs, width, problem.k)
             tile = tile_for(route, shape, sms, name)
             total += LAUNCH + tile_time(tile, shape, sms) / FLOPS_PER_SM
-        return total
+        return total * (1 + problem.k / DRIFT_DEPTH if self._machine.shares_gpu else 1)
 
     def _transfer(self, rate: float, start: float = 0) -> float:
         """Of one trip."""

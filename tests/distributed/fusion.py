@@ -3,8 +3,11 @@
 import itertools
 from unittest import mock
 
+import pytest
+
 import overlap
-from overlap.backends import fused
+from overlap import hardware
+from overlap.backends import cost, fused
 from overlap.backends.cost import Form, Method
 from overlap.options import TRANSPORTS
 from tests.distributed import protocol
@@ -38,3 +41,14 @@ def faults_are_named_and_sums_repeat(me):
     protocol.ranks_that_disagree_all_get_an_error(me)
     protocol.sums_repeat_bit_for_bit(me)
     protocol.auto_explains_itself(me)
+
+
+@pytest.mark.gpu
+def the_block_scaled_gemm_reads_the_right_scales(me):
+    """It is meant for Blackwell. On Hopper, Triton emulates its one instruction."""
+    backend, blackwell = overlap.Fused("kernel", "128x128"), hardware.gpu((10, 0), (13, 0))
+    for operation in OPERATIONS:
+        trial = me.trial(operation, (150, 272, 416), precision="mxe4m3_mxe4m3", data="normal")
+        with mock.patch.object(cost, "hardware_of", return_value=blackwell):
+            assert trial.explain(backend).kernel == "persistent block-scaled FP8 GEMM"
+            trial.verify(trial.caller(backend)(), "")
