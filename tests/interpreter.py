@@ -135,7 +135,7 @@ def install():
     signals.drain = signals.fence = lambda: None
     interpreter._convert_float = convert_float
     loader.structured_work, loader.anchor = structured_work, lambda device: ANCHOR
-    fused.room_on = solo.room_on = lambda *_, **__: fused_steps.Room(BLOCKS)
+    fused.room_on = solo.room_on = lambda *_, **__: fused_steps.Room(BLOCKS, BLOCKS)
     fused.FusedBackend.refusal = staticmethod(LinkedBackend.refusal)
 
 

@@ -104,7 +104,7 @@ def compiled_launch(request, monkeypatch):
     monkeypatch.setattr(loader, "structured_work", lambda *given: variants.append(given[1::2]))
 
     def compiled(route=None, tile="auto", **steps):
-        fused_launch.Launcher(CPU, Room(132), route=route, tile=tile).works(**steps)
+        fused_launch.Launcher(CPU, Room(132, 132), route=route, tile=tile).works(**steps)
         ((variant, arguments),) = variants
         kernel = variant.compile(request.param)
         ptx = kernel.asm["ptx"]

@@ -91,7 +91,7 @@ class Launcher:
 
     def _grid(self, gemm: Gemm) -> tuple[Tile, int]:
         assert self._route is not None
-        shape, (sms, packs) = self._shape(gemm), self._room
+        shape, (sms, _, packs) = self._shape(gemm), self._room
         tile = tile_for(self._route, shape, sms, self._tile)
         # Blocks without a tile still send and sum.
         most = sms * tile.per_sm if packs else sms
@@ -102,7 +102,7 @@ class Launcher:
         gemm, total, size = launch.gemm, launch.total, self._ends.size
         sent = sum(send.rows.nbytes for send in launch.sends)
         unloaded = sum(part.shard.nbytes for part in launch.parts) * size
-        tile, blocks = self._grid(gemm) if gemm else (None, self._room.sms)
+        tile, blocks = self._grid(gemm) if gemm else (None, self._room.relay_blocks)
         warps = tile.warps if tile else RELAY_WARPS
 
         def span(nbytes: int) -> int:

@@ -8,6 +8,9 @@ import torch
 from overlap.matmul.operand import Operand
 from overlap.plan.matrix import Matrix
 
+SM_PERCENT = "OVERLAP_SM_PERCENT"
+WAITING_BLOCKS = 16  # Of all the ranks that share a GPU.
+
 
 class Send(NamedTuple):
     """`rows` go to a peer's slot. With `scatters`, they are rank 0's and the next ranks' follow."""
@@ -37,19 +40,26 @@ class Total(NamedTuple):
 
 
 class Room(NamedTuple):
-    """How much of the GPU a kernel that waits may fill."""
+    """How much of the GPU the kernels, which may wait, can fill."""
 
     sms: int
-    packs: bool = True  # Several blocks may be counted on to share an SM.
+    relay_blocks: int
+    packs: bool = True  # Several blocks of the GEMM may be counted on to share an SM.
 
 
 def room_on(device: torch.device, sharers: int, leave_for_copies: bool) -> Room:
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    if sharers == 1:
-        return Room(sms)
+    percent = os.environ.get(SM_PERCENT)
+    if percent is None and sharers > 1:
+        # Waiting blocks spread over the GPU, and would starve the cuBLAS kernel of a late rank.
+        blocks = max(1, WAITING_BLOCKS // sharers)
+        return Room(blocks, blocks, packs=False)
+    if percent is not None and not (percent.isdecimal() and 0 < int(percent) <= 100):
+        raise ValueError(f"{SM_PERCENT} is {percent!r}: set it to an integer from 1 to 100")
     # MPS reports only a client's own share of the SMs.
-    percent = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
-    apart = percent * sharers <= 100
-    sms = sms if apart else int(sms * 100 / (percent * sharers))
+    visible = torch.cuda.get_device_properties(device).multi_processor_count
+    sms = max(1, visible * int(percent or 100) // 100)
+    if sharers == 1:
+        return Room(sms, sms, packs=sms == visible)
+    half = max(1, sms // 2)
     # On a shared GPU, copies are kernels.
-    return Room(max(1, sms // 2), False) if leave_for_copies else Room(max(1, sms), apart)
+    return Room(half, half, packs=False) if leave_for_copies else Room(sms, half)

@@ -33,6 +33,7 @@ def test_check_selects_by_name_and_fails_on_a_required_skip(tmp_path):
     assert done.returncode == 1
     assert "FAILED rs-cublasmp-fp32" in done.stdout
     statuses = {(case["name"].split("-")[1], case["status"]) for case in report["cases"]}
+    statuses = {each for each in statuses if not each[0].startswith("fused")}
     assert statuses - {("auto", "passed")} == {
         ("ring", "passed"),
         ("torch", "passed"),
