@@ -55,6 +55,17 @@ def test_a_named_tile_gets_the_persistent_gemm_where_it_fits(product, persistent
     assert (method.form is Form.PERSISTENT) == persistent
 
 
+@pytest.mark.parametrize(
+    ("size", "shape", "persistent"),
+    [(8, (4096, 3584, 4096), True), (2, (4096, 3072, 4096), False), (2, (2048, 1152, 768), True)],
+)
+def test_few_ranks_on_one_gpu_leave_large_products_to_cublaslt(size, shape, persistent):
+    problem, route = gather(*shape)
+    problem = problem._replace(rows=shape[0] // size)
+    method = method_for(problem, route, Machine(size, True), Fused())
+    assert (method.form is Form.PERSISTENT) == persistent
+
+
 def test_a_narrow_product_gets_a_tile_that_fills_its_last_wave():
     _, route = gather(8192, 1280, 8192)
     assert tile_for(route, (1024, 8, 7168, 8192), 132, "auto")[:2] == (128, 256)

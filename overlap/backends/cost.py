@@ -30,6 +30,10 @@ LAUNCH, COPY, FLAGS, COLLECTIVE = 4, 4, 8, 25
 CHUNK_LOSS, LONGEST_CHUNK_LOSS = 0.06, 20  # To a part-filled wave: as a share, and in µs.
 # Ranks on one GPU compete for L2, which blocks miss the more often the further they drift apart.
 DRIFT_DEPTH = 80e3
+# MPS does not fit all blocks of a half or a quarter of the GPU at once, and their tiles are fixed.
+LATE_BLOCKS = 1.5
+# On the host: a cuBLASLt call with a relay.
+HOST_WHOLE = 60
 # On the host, for each rank: a copy with its flag, and a chunk with its wait and events.
 HOST_COPY, HOST_CHUNK = 12, 28
 # A message beside an independent GEMM is hidden by copies, but up to here is not worth their cost.
@@ -99,7 +103,9 @@ class Costs:
             shape = (run, runs, width, problem.k)
             tile = tile_for(route, shape, sms, name)
             total += LAUNCH + tile_time(tile, shape, sms) / FLOPS_PER_SM
-        return total * (1 + problem.k / DRIFT_DEPTH if self._machine.shares_gpu else 1)
+        if not self._machine.shares_gpu:
+            return total
+        return total * (1 + problem.k / DRIFT_DEPTH) * (LATE_BLOCKS if size <= 4 else 1)
 
     def _transfer(self, rate: float, start: float = 0) -> float:
         """Of one trip."""
@@ -141,7 +147,7 @@ class Costs:
         moving += 0 if self._gathers else self._pass_over_slots()
         if method.form is Form.WHOLE:
             unloading = 2 * self._pass_over_slots() if self._gathers else 0
-            return self._whole() + moving + LAUNCH + unloading
+            return max(self._whole() + moving + LAUNCH + unloading, HOST_WHOLE)
         if self._machine.shares_gpu and not self._gathers:
             moving -= self._transfer(NVLINK_STORES)  # The GEMM's own stores are the transfer.
         if method.form is Form.PERSISTENT:
