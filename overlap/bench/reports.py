@@ -22,7 +22,8 @@ _IDENTITY = (*Shape._fields, "precision", "mode", "tokens", "shape", "baseline",
 
 
 def report_of(kind: str, rig: str, ranks: int, records: Sequence[Record]) -> Record:
-    figures = [figure.record() for figure in _KINDS[kind][1](records)]
+    # The targets are for GPUs. On the CPU, torch's slow 16-bit GEMM would meet them for us.
+    figures = [] if rig == "the CPU" else [each.record() for each in _KINDS[kind][1](records)]
     return {"kind": kind, "rig": rig, "ranks": ranks, "records": records, "targets": figures}
 
 
