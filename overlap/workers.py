@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import overlap
 
+CPU_RIG = "the CPU"
 _notices: list[threading.Timer] = []
 
 

@@ -9,7 +9,7 @@ import overlap
 from overlap.bench import plots, tables, targets
 from overlap.bench.contenders import Record
 from overlap.bench.shapes import Shape
-from overlap.workers import World
+from overlap.workers import CPU_RIG, World
 
 _KINDS = {
     "comparison": (tables.print_comparison, targets.of_comparison),
@@ -23,7 +23,7 @@ _IDENTITY = (*Shape._fields, "precision", "mode", "tokens", "shape", "baseline",
 
 def report_of(kind: str, rig: str, ranks: int, records: Sequence[Record]) -> Record:
     # The targets are for GPUs. On the CPU, torch's slow 16-bit GEMM would meet them for us.
-    figures = [] if rig == "the CPU" else [each.record() for each in _KINDS[kind][1](records)]
+    figures = [] if rig == CPU_RIG else [each.record() for each in _KINDS[kind][1](records)]
     return {"kind": kind, "rig": rig, "ranks": ranks, "records": records, "targets": figures}
 
 

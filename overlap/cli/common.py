@@ -11,7 +11,7 @@ from rich.progress import track
 
 from overlap.comm.team import team_of
 from overlap.comm.topology import places, shares_gpu
-from overlap.workers import World
+from overlap.workers import CPU_RIG, World
 
 Report = dict[str, Any]
 
@@ -38,7 +38,7 @@ def progress[Item](
 
 def rig_of(world: World) -> str:
     if world.device.type != "cuda":
-        return "the CPU"
+        return CPU_RIG
     name = torch.cuda.get_device_name(world.device)
     if shares_gpu(places(team_of(None), world.device)):
         return f"a SHARED {name}: this shows overheads, not overlap"

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from overlap.bench.reports import report_of
 from overlap.check.precisions import PRECISIONS
 from overlap.cli.main import main
 from tests.distributed.ranks import ROOT, run, torchrun
@@ -74,7 +75,9 @@ def test_bench_times_the_chosen_columns_and_modes_and_plots_them(tmp_path):
         "host": {"torch.mm", "auto", "plain"},
     }
     assert report["records"][0]["auto"] == {"backend": "ring", "transport": None}
-    assert bool(report["targets"]) == (report["rig"] != "the CPU")
+    assert (report["rig"], report["targets"]) == ("the CPU", [])
+    on_a_gpu = report_of(report["kind"], "a GPU", report["ranks"], report["records"])
+    assert [figure["mode"] for figure in on_a_gpu["targets"]] == ["eager", "eager", "host"]
     files = {"report.json", "2-ranks.json", "speed-up.png", "above-floor.png"}
     assert {path.name for path in tmp_path.iterdir()} == files
 
