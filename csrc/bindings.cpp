@@ -129,8 +129,8 @@ void bind_ring(py::module_& module) {
            })
       .def("fault", &Transport::fault);
   Shared<HostTransport, Transport>(module, "HostTransport")
-      .def(py::init([](int rank, std::vector<uintptr_t> controls) {
-        return std::make_shared<HostTransport>(rank, std::move(controls), check_interrupt);
+      .def(py::init([](int rank, std::vector<uintptr_t> controls, uintptr_t status) {
+        return std::make_shared<HostTransport>(rank, std::move(controls), status, check_interrupt);
       }));
   Shared<CudaTransport, Transport>(module, "CudaTransport")
       .def(py::init<int, std::vector<uintptr_t>, int, uintptr_t, Kernel, Kernel>());
@@ -174,7 +174,8 @@ void bind_cublasmp(py::module_& module) {
       .def_property_readonly("capacity", &MpSession::capacity)
       .def("resize", &MpSession::resize, WithoutGil())
       .def("all_gather", &MpSession::all_gather, WithoutGil())
-      .def("close", &MpSession::close, WithoutGil());
+      .def("close", &MpSession::close, WithoutGil())
+      .def("abort", &MpSession::abort, WithoutGil());
   py::class_<MpLayout>(module, "MpLayout")
       .def(py::init<int, int64_t, int64_t, int64_t, int64_t, int64_t, bool>());
   py::class_<MpProduct>(module, "MpProduct")

@@ -9,6 +9,8 @@
   X(ncclGetUniqueId, int(overlap::abi::UniqueId*))                         \
   X(ncclCommInitRank, int(void**, int, overlap::abi::UniqueId, int))       \
   X(ncclCommDestroy, int(void*))                                           \
+  X(ncclCommAbort, int(void*))                                             \
+  X(ncclMemFree, int(void*))                                               \
   X(ncclAllGather, int(const void*, void*, size_t, int, void*, void*))
 
 #define OVERLAP_NCCL_CONSTANTS(X) X(ncclUint8, 1)

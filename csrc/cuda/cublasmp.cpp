@@ -1,5 +1,7 @@
 #include "cuda/cublasmp.h"
 
+#include <utility>
+
 #include "abi/nccl.h"
 
 namespace overlap {
@@ -80,6 +82,15 @@ void MpSession::close() {
   OVERLAP_CALL(CublasMp, cublasMpGridDestroy, column_grid_);
   OVERLAP_CALL(CublasMp, cublasMpDestroy, handle_);
   OVERLAP_CALL(Nccl, ncclCommDestroy, communicator_);
+}
+
+void MpSession::abort() {
+  DeviceScope scope(device_);
+  capacity_ = 0;
+  OVERLAP_CALL(Nccl, ncclCommAbort, communicator_);
+  // cublasMpFree is collective.
+  for (void* workspace : std::exchange(workspaces_, {})) OVERLAP_CALL(Nccl, ncclMemFree, workspace);
+  OVERLAP_CALL(CublasMp, cublasMpDestroy, handle_);
 }
 
 template <typename Function, typename... Rest>

@@ -10,8 +10,8 @@ namespace overlap {
 
 std::string new_nccl_id();
 
-// Every method is collective. The destructor frees nothing that is shared, since a rank may be
-// alone in running it.
+// Every method but abort() is collective. The destructor frees nothing that is shared, since a rank
+// may be alone in running it.
 class MpSession {
  public:
   MpSession(int device, const std::string& nccl_id, int rank, int size);
@@ -20,6 +20,8 @@ class MpSession {
   void resize(size_t bytes, bool keep_old);
   void all_gather(uintptr_t destination, uintptr_t source, size_t shard_bytes, uintptr_t stream);
   void close();
+  // Frees the communicator and the workspaces without the other ranks.
+  void abort();
 
   size_t capacity() const { return capacity_; }
 

@@ -88,6 +88,15 @@ void CallOrder::enter(Stream stream) {
   }
 }
 
+void CallOrder::hold_back(Stream stream) const {
+  uint64_t capture = capture_of(stream);
+  if (!capture) {
+    wait_for(finished_, stream);
+  } else if (capture == last_capture_) {
+    wait_for(finished_in_graph_, stream);
+  }
+}
+
 void CallOrder::leave(Stream stream) {
   record(finished_, stream, capture_ ? abi::CU_EVENT_RECORD_EXTERNAL : 0);
   if (!capture_) return;

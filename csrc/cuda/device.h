@@ -1,6 +1,7 @@
 // Owners for the CUDA driver's objects.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "abi/driver.h"
@@ -34,13 +35,16 @@ class CallOrder {
   explicit CallOrder(int device);
   void enter(Stream stream);
   void leave(Stream stream);
+  // Makes another group's call wait for the latest of these, unless only it is being captured: its
+  // graph could outlive our event. Any thread may do this.
+  void hold_back(Stream stream) const;
 
  private:
   Handle finished_;          // Seen by eager calls and, through event nodes, by graph replays.
   Handle finished_in_graph_;  // An edge between two calls of one capture.
   Stream last_stream_ = nullptr;
   uint64_t capture_ = 0;
-  uint64_t last_capture_ = 0;
+  std::atomic<uint64_t> last_capture_ = 0;
 };
 
 class CopyWork : public Work {

@@ -20,7 +20,7 @@ struct Control {
   // Counters of the fused kernel, which leaves them at zero. No peer touches them.
   uint32_t counters[6];
   uint32_t progress[kMaxRanks];  // How much of the message of step s is ready.
-  uint64_t status;               // The address of a word through which the host learns of a fault.
+  uint64_t status;               // Where a call that runs into a fault tells the hosts.
   // Where this rank signals, as this process maps it.
   uint64_t arrival_route[kMaxRanks];
   uint64_t credit_route[kMaxRanks];

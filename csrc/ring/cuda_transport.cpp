@@ -6,15 +6,14 @@ constexpr int kLiveMarks = 8;
 
 CudaTransport::CudaTransport(int rank, std::vector<uintptr_t> controls, int device,
                              uintptr_t status, Kernel take, Kernel finish)
-    : Transport(rank, std::move(controls)),
+    : Transport(rank, std::move(controls), status),
       device_(device),
       take_(take),
       finish_(finish),
-      order_(device),
+      order_(std::make_shared<CallOrder>(device)),
       helper_(make_stream(device, /*urgent=*/false)),
       // Where ranks share a GPU, copies are kernels and must not queue behind GEMMs.
       sender_(make_stream(device, /*urgent=*/true)) {
-  image_.status = status;
   for (int index = 0; index < kLiveMarks; ++index) events_.push_back(make_event(device));
 }
 
@@ -33,14 +32,27 @@ void CudaTransport::store(uintptr_t destination, const void* source, size_t byte
   OVERLAP_CALL(Driver, cuStreamSynchronize, sender_.get());
 }
 
-void CudaTransport::begin(Stream caller) {
+void CudaTransport::begin(Stream caller, bool crowds) {
   scope_.emplace(device_);
   caller_ = caller;
-  order_.enter(caller);
+  order_->enter(caller);
+  if (crowds) follow_other_groups();
+}
+
+// If two groups' kernels filled their GPUs in different orders, each would wait for the other.
+void CudaTransport::follow_other_groups() {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<CallOrder>> latest_by_device;
+  std::lock_guard lock(mutex);
+  std::weak_ptr<CallOrder>& latest = latest_by_device[device_];
+  std::shared_ptr<CallOrder> before = latest.lock();
+  if (before == order_) return;
+  if (before) before->hold_back(caller_);
+  latest = order_;
 }
 
 void CudaTransport::end() {
-  order_.leave(caller_);
+  order_->leave(caller_);
   scope_.reset();
 }
 

@@ -12,12 +12,12 @@ namespace overlap {
 
 class CudaTransport : public Transport {
  public:
-  // `status` is a zeroed word of pinned memory, through which the host learns of a fault.
+  // `status` must be pinned.
   CudaTransport(int rank, std::vector<uintptr_t> controls, int device, uintptr_t status,
                 Kernel take, Kernel finish);
 
   uint32_t fault() const override;
-  void begin(Stream caller) override;
+  void begin(Stream caller, bool crowds) override;
   void end() override;
   void abandon(uint32_t fault) noexcept override;
   Mark mark(Lane lane) override;
@@ -34,10 +34,11 @@ class CudaTransport : public Transport {
 
  private:
   void store(uintptr_t destination, const void* source, size_t bytes) override;
+  void follow_other_groups();
 
   int device_;
   Kernel take_, finish_;
-  CallOrder order_;
+  std::shared_ptr<CallOrder> order_;
   Handle helper_, sender_;
   Stream caller_ = nullptr;
   std::optional<DeviceScope> scope_;

@@ -20,13 +20,11 @@ void publish(uintptr_t word, uint32_t value) {
 
 }  // namespace
 
-HostTransport::HostTransport(int rank, std::vector<uintptr_t> controls,
+HostTransport::HostTransport(int rank, std::vector<uintptr_t> controls, uintptr_t status,
                              std::function<void()> check_interrupt)
-    : Transport(rank, std::move(controls)),
+    : Transport(rank, std::move(controls), status),
       check_interrupt_(std::move(check_interrupt)),
-      copier_([this] { copy_until_stopped(); }) {
-  image_.status = field(offsetof(Control, fault));
-}
+      copier_([this] { copy_until_stopped(); }) {}
 
 HostTransport::~HostTransport() {
   {
@@ -59,8 +57,15 @@ void HostTransport::store(uintptr_t destination, const void* source, size_t byte
 }
 
 void HostTransport::report(uint32_t word) {
-  if (fault()) return;
+  if (notice_fault()) return;
+  publish(image_.status, word);
   for (int step = 0; step < size(); ++step) publish(image_.fault_route[step], word);
+}
+
+bool HostTransport::notice_fault() {
+  uint32_t word = fault();
+  if (word) publish(image_.status, word);
+  return word != 0;
 }
 
 void HostTransport::abandon(uint32_t word) noexcept {
@@ -102,7 +107,7 @@ void HostTransport::take(Lane, const Take& take) {
     uintptr_t flag = take.flags + step * sizeof(uint32_t);
     uint32_t seen;
     while ((seen = acquire(flag)) == 0) {
-      if (fault()) return;
+      if (notice_fault()) return;
       auto waited = Clock::now() - start;
       if (waited > timeout) return report(take.late | step);
       if (waited > next_interrupt_check) {
@@ -127,7 +132,7 @@ void HostTransport::await_progress(int step, uint32_t count) {
 }
 
 void HostTransport::finish(Span output, bool release) {
-  if (fault()) {
+  if (notice_fault()) {
     if (output.bytes > 0) std::memset(reinterpret_cast<void*>(output.address), 0xFF, output.bytes);
   } else if (release) {
     for (int step = 1; step < size(); ++step) publish(image_.credit_route[step], kCredit);

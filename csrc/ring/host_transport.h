@@ -13,11 +13,12 @@ namespace overlap {
 class HostTransport : public Transport {
  public:
   // `check_interrupt` runs now and then during a long wait, and may throw.
-  HostTransport(int rank, std::vector<uintptr_t> controls, std::function<void()> check_interrupt);
+  HostTransport(int rank, std::vector<uintptr_t> controls, uintptr_t status,
+                std::function<void()> check_interrupt);
   ~HostTransport() override;
 
   uint32_t fault() const override;
-  void begin(Stream) override {}
+  void begin(Stream, bool) override {}
   void end() override {}
   void abandon(uint32_t fault) noexcept override;
   Mark mark(Lane lane) override { return lane == Lane::kSend ? queued_ : 0; }
@@ -31,6 +32,7 @@ class HostTransport : public Transport {
  private:
   void store(uintptr_t destination, const void* source, size_t bytes) override;
   void report(uint32_t fault);
+  bool notice_fault();
   void copy_until_stopped();
 
   std::function<void()> check_interrupt_;

@@ -46,7 +46,7 @@ void Schedule::enqueue(Stream caller, const Pointers& pointers) const {
   Transport& link = *transport_;
   std::lock_guard lock(link.mutex());
   try {
-    link.begin(caller);
+    link.begin(caller, exchanges_.front().kind >= Exchange::Kind::kPushed);
     for (const Exchange& exchange : exchanges_) {
       if (exchange.kind == Exchange::Kind::kDirect) {
         link.run(Lane::kCaller, exchange.chunks[0], pointers);

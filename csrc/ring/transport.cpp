@@ -4,9 +4,10 @@
 
 namespace overlap {
 
-Transport::Transport(int rank, std::vector<uintptr_t> controls)
+Transport::Transport(int rank, std::vector<uintptr_t> controls, uintptr_t status)
     : rank_(rank), controls_(std::move(controls)) {
   if (size() < 2 || size() > kMaxRanks) throw std::invalid_argument("a ring has 2 to 32 ranks");
+  image_.status = status;
   for (int step = 0; step < size(); ++step) {
     uintptr_t receiver = controls_[(size() - step) % size()], sender = controls_[step];
     image_.arrival_route[step] = receiver + offsetof(Control, arrival) + step * sizeof(uint32_t);
@@ -16,10 +17,7 @@ Transport::Transport(int rank, std::vector<uintptr_t> controls)
   }
 }
 
-void Transport::reset(uint32_t timeout_ms) {
-  image_.timeout_ms = timeout_ms;
-  store(field(0), &image_, sizeof image_);
-}
+void Transport::reset() { store(field(0), &image_, sizeof image_); }
 
 void Transport::set_timeout(uint32_t timeout_ms) {
   store(field(offsetof(Control, timeout_ms)), &timeout_ms, sizeof timeout_ms);

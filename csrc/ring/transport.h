@@ -30,8 +30,9 @@ struct Span {
 
 class Transport {
  public:
-  // `controls[s]` is the control block of the rank s places after this one.
-  Transport(int rank, std::vector<uintptr_t> controls);
+  // `controls[s]` is the control block of the rank s places after this one. `status` is a zeroed
+  // word of host memory, which is set once a call of this rank has run into a fault.
+  Transport(int rank, std::vector<uintptr_t> controls, uintptr_t status);
   virtual ~Transport() = default;
 
   int rank() const { return rank_; }
@@ -40,13 +41,14 @@ class Transport {
   std::mutex& mutex() { return mutex_; }
 
   // Every rank must have done this before any rank runs a schedule.
-  void reset(uint32_t timeout_ms);
+  void reset();
   void set_timeout(uint32_t timeout_ms);
 
   // The fault word as of the last call that has finished. Does not wait.
   virtual uint32_t fault() const = 0;
 
-  virtual void begin(Stream caller) = 0;
+  // `crowds` says that the call's kernels may fill the device while they wait.
+  virtual void begin(Stream caller, bool crowds) = 0;
   virtual void end() = 0;
   // Replaces end() when enqueueing failed half-way: tells every rank, and rejoins the lanes.
   virtual void abandon(uint32_t fault) noexcept = 0;

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from overlap.backends.base import Backend
-from overlap.backends.cost import Form, estimates, machine_of, method_for, whole_route
+from overlap.backends.cost import Form, estimates, machine_of, method_for, route_on
 from overlap.backends.cublasmp import CublasMpBackend
 from overlap.backends.fused import FusedBackend
 from overlap.backends.profile import tuned
@@ -16,6 +16,7 @@ from overlap.backends.ring import RingBackend
 from overlap.backends.serial import SerialBackend
 from overlap.backends.solo import SoloBackend
 from overlap.comm.team import Team
+from overlap.comm.topology import common_hardware, places
 from overlap.errors import UnsupportedError
 from overlap.options import BACKENDS, Fused, Options
 from overlap.problem import Problem
@@ -57,7 +58,8 @@ def _estimates(team: Team, device: torch.device, problem: Problem) -> dict[str, 
         return dict.fromkeys(("ring", "torch", "cublasmp", "fused"), 0)
     if device.type != "cuda":
         return dict.fromkeys(TYPES, 0)
-    route, machine = whole_route(problem, team.size, device), machine_of(team, device)
+    hardware, machine = common_hardware(places(team, device)), machine_of(team, device)
+    route = route_on(hardware, problem, team.size)
     has_nccl = not refusal(team, device, "torch") and "nccl" in dist.get_backend_config(team.group)
     return estimates(problem, route, machine) | ({} if has_nccl else {"torch": math.inf})
 
@@ -83,6 +85,7 @@ def _imposed(options: Options, why: str) -> Choice:
 
 
 def choose(team: Team, device: torch.device, problem: Problem, named: Options | None) -> Choice:
+    team.operation = problem.operation
     if named is not None:
         if reason := refusal(team, device, named.name):
             raise UnsupportedError(f'the backend "{named.name}" cannot run here: {reason}')

@@ -13,7 +13,7 @@ from overlap.comm.operation import Operation
 from overlap.comm.team import Team
 from overlap.comm.topology import places, shares_gpu
 from overlap.formats import BLOCK
-from overlap.hardware import hardware_of
+from overlap.hardware import Hardware, hardware_of
 from overlap.matmul.route import Kernel, Route, choose_route
 from overlap.matmul.tiles import tile_for, tile_time
 from overlap.options import Fused
@@ -54,10 +54,14 @@ def machine_of(team: Team, device: torch.device) -> Machine:
     return Machine(team.size, shares_gpu(places(team, device)))
 
 
-def whole_route(problem: Problem, size: int, device: torch.device) -> Route:
+def route_on(hardware: Hardware, problem: Problem, size: int) -> Route:
     """The kernel that multiplies all ranks' rows at once."""
     rows = problem.chunk_rows(size) * size
-    return choose_route(problem.recipe, hardware_of(device), rows, problem.k, problem.widths)
+    return choose_route(problem.recipe, hardware, rows, problem.k, problem.widths)
+
+
+def whole_route(problem: Problem, size: int, device: torch.device) -> Route:
+    return route_on(hardware_of(device), problem, size)
 
 
 class Form(Enum):

@@ -20,9 +20,10 @@ from overlap.backends.base import (
 from overlap.backends.cublasmp_layout import Description, attribute
 from overlap.backends.cublasmp_operands import Units, prepared, with_scale_applied
 from overlap.comm.link import refuse_growth_in_graph
+from overlap.comm.memory import make_room, together
 from overlap.comm.operation import Operation
 from overlap.comm.team import Team
-from overlap.comm.topology import SHARED_GPU_REMEDY, places, shares_gpu
+from overlap.comm.topology import SHARED_GPU_REMEDY, common_hardware, places, shares_gpu
 from overlap.errors import UnsupportedError
 from overlap.formats import SCALE_TILE
 from overlap.hardware import hardware_of
@@ -61,6 +62,8 @@ class CublasMpBackend(Backend[CublasMp]):
         own = cublasmp_refusal()
         if shares_gpu(places(team, device)) and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
             own = own or f"NCCL refuses several ranks on one GPU: {SHARED_GPU_REMEDY}"
+        if hardware_of(device) != common_hardware(places(team, device)):
+            own = own or "the GPU or CUDA version has FP8 formats that another rank's lacks"
         answers = team.exchange("looking for cuBLASMp", [own, cublasmp_version()])
         for rank, (refusal, version) in zip(team.ranks, answers, strict=True):
             if refusal:
@@ -257,7 +260,9 @@ class CublasMpBackend(Backend[CublasMp]):
         refuse_growth_in_graph(self.device)
         self.synchronize()
         wanted = round_up(max(nbytes, capacity * 3 // 2, 1), 2 << 20)
-        captured = self.team.exchange(f"growing cuBLASMp's workspace to {wanted}", self._captured)
+        what = f"growing cuBLASMp's workspace to {wanted} bytes"
+        together(self.team, what, lambda: make_room(self.device, wanted))
+        captured = self.team.exchange(what, self._captured)
         self._session.resize(wanted, any(captured))
         self._captured = False
 
@@ -265,3 +270,8 @@ class CublasMpBackend(Backend[CublasMp]):
         self.team.exchange("closing cuBLASMp")  # Unlike the library's own waits, this is bounded.
         self._products.clear()
         self._session.close()
+
+    def abandon(self) -> None:
+        self.synchronize()
+        self._products.clear()
+        self._session.abort()

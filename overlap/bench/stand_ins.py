@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 from overlap import _C
 from overlap.backends.profile import ignore_profile
+from overlap.comm.faults import ENTRY_BYTES, Roster
 from overlap.comm.link import Link
 from overlap.comm.memory import SharedBuffer
 from overlap.comm.team import TEAMS, Team
 from overlap.comm.topology import Place
+from overlap.hardware import hardware_of
 
 RANKS = 8
 
@@ -21,6 +23,8 @@ class SlowLink(Link):
     transport: _C.SlowLinkTransport
 
     def _connect(self) -> _C.Transport:
+        entry = torch.zeros(ENTRY_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._roster = Roster(self.team, SharedBuffer([entry.data_ptr()] * RANKS, entry))
         self._flags = torch.zeros(_C.CONTROL_BYTES, dtype=torch.uint8, device=self.device)
         return _C.SlowLinkTransport(self.team.size, self._flags.data_ptr(), *self._cuda_parts())
 
@@ -54,7 +58,8 @@ class StandInGroup:
     def __init__(self, device: torch.device) -> None:
         team = TEAMS[self] = Team(self, dist.HashStore(), list(range(RANKS)), 0, timeout=10)
         gpus = [f"stand-in {rank}" for rank in range(RANKS)]
-        places = [Place("here", "here", gpu, index, gpus, False) for index, gpu in enumerate(gpus)]
+        here = Place("here", "here", hardware_of(device), reachable_gpus=gpus)
+        places = [here._replace(gpu=gpu, gpu_index=index) for index, gpu in enumerate(gpus)]
         team.once(("places", device), lambda: places)
         for name in ("cublasmp", "torch"):
             team.once(("refusal", name, device), lambda: "the stand-in peers do not run NCCL")

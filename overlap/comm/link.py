@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import torch
 
 from overlap import _C
+from overlap.comm.faults import shared_roster
 from overlap.comm.memory import SharedBuffer, allocate
 from overlap.comm.operation import Operation
 from overlap.comm.team import Resource, Team
@@ -40,22 +41,23 @@ class Link(Resource):
         self._inbox = SharedBuffer([], None)
         self._captured: dict[int, SharedBuffer] = {}
         self.transport = self._connect()
-        self.transport.reset(self._milliseconds(team.timeout))
+        self.transport.reset()
+        self.set_timeout(team.timeout)
         self._meet()
 
     def _connect(self) -> _C.Transport:
         rank = self.team.rank
+        self._roster = shared_roster(self.team, self.device)
         self._control = allocate(self.team, self.device, _C.CONTROL_BYTES)
         controls = self._control.addresses[rank:] + self._control.addresses[:rank]
         if self.device.type != "cuda":
-            return _C.HostTransport(rank, controls)
+            return _C.HostTransport(rank, controls, self._roster.status)
         return _C.CudaTransport(rank, controls, *self._cuda_parts())
 
     def _cuda_parts(self) -> tuple[int, int, _C.Kernel, _C.Kernel]:
-        self._status = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
         kernels = flag_kernels(self.device)
         self.synchronize()  # torch clears new memory on a stream that ours do not wait for.
-        return self.device.index, self._status.data_ptr(), *kernels
+        return self.device.index, self._roster.status, *kernels
 
     def _meet(self) -> None:
         """No rank may signal before every rank has reset its flags."""
@@ -114,7 +116,13 @@ class Link(Resource):
         )
         Builder(self.device, ()).finish(_C.Schedule(self.transport, [exchange], []))(())
         self.synchronize()
-        self.raise_fault()
+        if word := self.transport.fault():
+            raise self.team.fail(self._roster.describe(word, self.team.operation))
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the inbox, and of earlier ones that graphs still use."""
+        return self.team.size * sum({self.slot_bytes, *self._captured})
 
     def note_use(self) -> None:
         """A graph keeps the addresses that it captured, so its inbox must outlive any growth."""
@@ -123,28 +131,14 @@ class Link(Resource):
 
     def raise_fault(self) -> None:
         if word := self.transport.fault():
-            raise self.team.fail(self._describe(word))
-
-    def _describe(self, word: int) -> str:
-        step, rank, operation, cause = word.to_bytes(4, "little")
-        team, title = self.team, Operation(operation).title
-        reporter = team.ranks[rank]
-        sender, receiver = (team.ranks[(rank + way * step) % team.size] for way in (1, -1))
-        waited = f"in {title}, rank {reporter} waited more than {team.timeout:g} s for"
-        return {
-            1: f"{waited} data from rank {sender}",
-            2: f"{waited} rank {receiver} to finish the call before",
-            3: f"in {title}, rank {reporter} got a message from rank {sender} that belongs to "
-            "another operation, shape, type or scaling",
-            4: f"rank {reporter} raised an error in the middle of {title}",
-        }[cause]
-
-    @staticmethod
-    def _milliseconds(seconds: float) -> int:
-        return round(min(max(seconds * 1000, 1), _LONGEST_TIMEOUT_MS))
+            raise self.team.fail(self._roster.describe(word))
 
     def set_timeout(self, seconds: float) -> None:
-        self.transport.set_timeout(self._milliseconds(seconds))
+        self._roster.set_timeout(seconds)
+        self.transport.set_timeout(round(min(max(seconds * 1000, 1), _LONGEST_TIMEOUT_MS)))
+
+    def abandon(self) -> None:
+        self.synchronize()
 
 
 def link_of(team: Team, device: torch.device) -> Link:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import (
@@ -17,9 +18,10 @@ from torch._C._distributed_c10d import (
 )
 
 from overlap.comm.team import Team
-from overlap.errors import WorkspaceError
+from overlap.errors import PeerError, WorkspaceError
 
 _MFD_CLOEXEC = 1
+_HEADROOM = 2**23  # Drivers round up, and need some memory themselves.
 
 
 class SharedBuffer(NamedTuple):
@@ -31,7 +33,7 @@ def allocate(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
     """Collective. Fails on every rank or on none."""
     if device.type == "cuda":
         return _allocate_on_gpu(team, device, nbytes)
-    return _allocate_on_host(team, nbytes)
+    return allocate_on_host(team, nbytes)
 
 
 def together[Value](team: Team, what: str, attempt: Callable[[], Value]) -> Value:
@@ -39,12 +41,25 @@ def together[Value](team: Team, what: str, attempt: Callable[[], Value]) -> Valu
     results, failure = [], None
     try:
         results.append(attempt())
-    except (OSError, RuntimeError) as error:
+    except PeerError:
+        raise
+    except (OSError, RuntimeError, MemoryError) as error:
         failure = str(error).splitlines()[0]
     for rank, theirs in zip(team.ranks, team.exchange(what, failure), strict=True):
         if theirs:
             raise WorkspaceError(f"rank {rank} failed in {what}: {theirs}")
     return results[0]
+
+
+def make_room(device: torch.device, nbytes: int) -> None:
+    """Raises MemoryError if `nbytes` will not fit. Trying may kill the process, or hang a peer."""
+    if device.type != "cuda":
+        free = psutil.virtual_memory().available
+    elif (free := torch.cuda.mem_get_info(device)[0]) < 2 * nbytes + _HEADROOM:
+        torch.cuda.empty_cache()  # torch's cache may hold the memory that the driver needs.
+        free = torch.cuda.mem_get_info(device)[0]
+    if free < nbytes + _HEADROOM:
+        raise MemoryError(f"out of memory, with {free} bytes free")
 
 
 def _anonymous_file() -> int:
@@ -55,11 +70,13 @@ def _anonymous_file() -> int:
     return descriptor
 
 
-def _allocate_on_host(team: Team, nbytes: int) -> SharedBuffer:
+def allocate_on_host(team: Team, nbytes: int) -> SharedBuffer:
     # The file has no name: it cannot outlive its users, and only our own user can open it.
     with open(_anonymous_file(), "r+b") as file:
-        # Claim the pages now, since running out later would kill the process.
+        os.fchmod(file.fileno(), 0o600)
         what = f"allocating {nbytes} bytes"
+        together(team, what, lambda: make_room(torch.device("cpu"), team.size * nbytes))
+        # Claim the pages now, since running out later would kill the process.
         together(team, what, lambda: os.posix_fallocate(file.fileno(), 0, nbytes))
         paths = team.exchange("sharing memory", f"/proc/{os.getpid()}/fd/{file.fileno()}")
         maps = together(team, "mapping memory", lambda: [_map(path, nbytes) for path in paths])
@@ -101,9 +118,7 @@ class _LockstepStore(dist.Store):
 
 def _allocate_on_gpu(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
     def allocate_here() -> torch.Tensor:
-        # torch's cache may hold the memory that the driver needs.
-        if torch.cuda.mem_get_info(device)[0] < 2 * nbytes:
-            torch.cuda.empty_cache()
+        make_room(device, nbytes)
         return _SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)
 
     with torch.cuda.device(device):

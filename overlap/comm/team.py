@@ -1,7 +1,5 @@
-"""The library's state for one process group, and the slow, bounded way in which its ranks agree."""
+"""The library's state for one process group."""
 
-import json
-import time
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 
+from overlap.comm.meeting import Absence, Meeting
+from overlap.comm.operation import Operation
 from overlap.errors import PeerError
 from overlap.plan.tape import Tapes
 
@@ -33,6 +33,9 @@ class Resource:
     def close(self) -> None:
         """Collective. What a rank can free alone is freed by dropping the resource."""
 
+    def abandon(self) -> None:
+        """Takes the place of `close` once the process group is gone. No peer is involved."""
+
 
 class Team:
     def __init__(
@@ -40,15 +43,15 @@ class Team:
     ) -> None:
         # A strong reference would keep a destroyed group, and so our buffers, alive.
         self._group = weakref.ref(group)
-        self._store = store
+        weakref.finalize(group, self._abandon).atexit = False
+        self._meeting = Meeting(store, rank, len(ranks))
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.timeout = timeout
         self._reset()
 
     def _reset(self) -> None:
-        # The count lives in the store, which may outlive a group of the same name.
-        self._prefix = f"overlap/{self._store.add(f'overlap/teams/{self.rank}', 1)}"
-        self._round = 0
+        self._meeting.adjourn()
+        self.operation: Operation | None = None  # The latest that was planned, for errors to name.
         self._fault: PeerError | None = None
         self._known: dict[Hashable, Any] = {}
         self.resources: list[Resource] = []
@@ -71,23 +74,19 @@ class Team:
 
     def exchange(self, topic: str, value: Any = None) -> list[Any]:
         """Every rank's `value`, which must be JSON. It is also a barrier."""
-        self._round += 1
-        keys = [f"{self._prefix}/{self._round}/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], json.dumps([topic, value]))
-        start = time.monotonic()
-        while not self._store.check(keys):
-            waited = time.monotonic() - start
-            if waited > self.timeout:
-                absent = [r for r, key in enumerate(keys) if not self._store.check([key])]
-                names = ", ".join(str(self.ranks[rank]) for rank in absent)
-                raise self.fail(f"rank {names} did not join in {topic} within {self.timeout:g} s")
-            time.sleep(min(waited / 4, 0.05))
-        answers = [json.loads(self._store.get(key)) for key in keys]
-        # Everyone is here, so nobody still reads the round before.
-        self._store.delete_key(f"{self._prefix}/{self._round - 1}/{self.rank}")
-        for rank, (their_topic, _) in zip(self.ranks, answers, strict=True):
-            if their_topic != topic:
-                raise self.fail(f"this rank is in {topic}, but rank {rank} is in {their_topic}")
+        during = f"in {self.operation.title}, " if self.operation else ""
+        try:
+            answers = self._meeting.exchange([topic, value], self.timeout)
+        except Absence as absence:
+            names = ", ".join(str(self.ranks[rank]) for rank in absence.args)
+            late = f"rank {names} did not join in {topic} within {self.timeout:g} s"
+            raise self.fail(during + late) from None
+        except dist.DistError as error:
+            lost = f"the store was lost while {topic}: its host, usually rank 0, has exited"
+            raise self.fail(during + lost) from error
+        for rank, (theirs, _) in zip(self.ranks, answers, strict=True):
+            if theirs != topic:
+                raise self.fail(f"{during}this rank is in {topic}, but rank {rank} is in {theirs}")
         return [answer for _, answer in answers]
 
     def fail(self, cause: str) -> PeerError:
@@ -111,6 +110,13 @@ class Team:
         self._reset()
         for resource in resources:
             resource.close()
+
+    def _abandon(self) -> None:
+        """Resources refer back to the team, so the garbage collector would free them any time."""
+        resources = self.resources
+        self._reset()
+        for resource in resources:
+            resource.abandon()
 
 
 TEAMS: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()

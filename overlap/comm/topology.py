@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from overlap import _C
 from overlap.comm.team import Team
+from overlap.hardware import Hardware, hardware_of
 
 SHARED_GPU_REMEDY = "give each rank its own GPU, or start the ranks with launch/share-gpu"
 
@@ -18,17 +20,19 @@ class Place(NamedTuple):
 
     host: str
     system: str  # Equal where processes can open each other's files through /proc.
-    gpu: str | None
-    gpu_index: int | None
-    reachable_gpus: list[str]
-    may_map_shared_gpu: bool
+    hardware: Sequence[bool]  # The fields of a Hardware.
+    gpu: str | None = None
+    gpu_index: int | None = None
+    reachable_gpus: Sequence[str] = ()
+    may_map_shared_gpu: bool = False
 
 
 def _here(device: torch.device) -> Place:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     system = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    host, hardware = socket.gethostname(), hardware_of(device)
     if device.type != "cuda":
-        return Place(socket.gethostname(), system, None, None, [], False)
+        return Place(host, system, hardware)
     count, index = torch.cuda.device_count(), device.index
     gpus = [str(torch.cuda.get_device_properties(each).uuid) for each in range(count)]
     reachable = [
@@ -37,7 +41,7 @@ def _here(device: torch.device) -> Place:
         if peer == index or torch.cuda.can_device_access_peer(index, peer)
     ]
     allowed = os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1"
-    return Place(socket.gethostname(), system, gpus[index], index, reachable, allowed)
+    return Place(host, system, hardware, gpus[index], index, reachable, allowed)
 
 
 def places(team: Team, device: torch.device) -> list[Place]:
@@ -52,6 +56,11 @@ def places(team: Team, device: torch.device) -> list[Place]:
 def shares_gpu(ranks: list[Place]) -> bool:
     gpus = [place.gpu for place in ranks if place.gpu]
     return len(set(gpus)) < len(gpus)
+
+
+def common_hardware(ranks: list[Place]) -> Hardware:
+    """What every rank can do. That depends on its CUDA version as well as on its GPU."""
+    return Hardware(*map(all, zip(*(place.hardware for place in ranks), strict=True)))
 
 
 def mapping_refusal(ranks: list[Place]) -> str | None:
