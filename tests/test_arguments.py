@@ -115,7 +115,7 @@ def test_an_old_library_is_named_with_its_install_command(cublasmp, nccl, found)
 
 
 def test_the_ring_refuses_ranks_that_cannot_map_each_other():
-    first, second = (Place("node0", "boot0", f"gpu{i}", i, ["gpu0", "gpu1"], False) for i in (0, 1))
+    first, second = (Place("node0", "boot0", (), f"gpu{i}", i, ["gpu0", "gpu1"]) for i in (0, 1))
     assert mapping_refusal([first, second]) is None
     assert "node0, node1" in mapping_refusal([first, second._replace(host="node1", system="boot1")])
     assert "no peer access" in mapping_refusal([first, second._replace(reachable_gpus=["gpu1"])])

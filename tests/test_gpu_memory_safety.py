@@ -56,16 +56,5 @@ def test_offsets_past_two_billion_elements(scaling):
         torch.testing.assert_close(last, alone, equal_nan=True, atol=0.05, rtol=0.02)
 
 
-def test_scale_padding_is_zeroed_in_dirty_memory():
-    for rows, cols in RAGGED_SHAPES:
-        x = torch.randn(rows, cols, device="cuda")
-        dirt = [torch.full((1 << 19,), 0xFF, dtype=torch.uint8, device="cuda") for _ in range(16)]
-        del dirt
-        ours, theirs = (overlap.quantize(each, "mxfp8", dim=(0, 1)) for each in (x, x.cpu()))
-        for dim in (0, 1):
-            swizzled = ours.along(dim).swizzled_scales.cpu()
-            expect_equal("the swizzled scales", swizzled, theirs.along(dim).swizzled_scales)
-
-
 if __name__ == "__main__":
     run_ragged_shapes()

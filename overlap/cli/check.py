@@ -4,11 +4,14 @@ import argparse
 import fnmatch
 import time
 from collections import Counter
+from collections.abc import Iterable
 
+import overlap
 from overlap.check.cases import BACKENDS, all_cases
-from overlap.check.runner import Outcome, Runner
+from overlap.check.drills import all_drills
+from overlap.check.runner import AnyCase, Outcome, Runner
 from overlap.cli.common import Report, positive, progress, rig_of
-from overlap.workers import joined
+from overlap.workers import World, joined
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exhaustive", action="store_true", help="add every precision in every layout and shape"
     )
+    parser.add_argument(
+        "--soak",
+        type=positive(int),
+        metavar="N",
+        help="instead, verify N mixed calls with random delays and poisoned buffers",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the soak (default: 0)")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument(
         "--timeout",
@@ -48,21 +58,46 @@ def _summarise(outcomes: list[Outcome], title: str) -> None:
     print(f"{title}: {totals}")
 
 
+def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
+    if arguments.soak and (arguments.select or arguments.exhaustive or arguments.list):
+        raise overlap.OverlapError(
+            "--soak runs no cases, so it takes no -k, --exhaustive or --list"
+        )
+    if arguments.soak and ranks < 2:
+        raise overlap.OverlapError("--soak needs two or more ranks: pass --nproc")
+
+
+def _selected(arguments: argparse.Namespace, world: World) -> list[AnyCase]:
+    on_gpu, patterns = world.device.type == "cuda", arguments.select or [""]
+    cases = [*all_cases(on_gpu, world.size, arguments.exhaustive), *all_drills(on_gpu, world.size)]
+    return [c for c in cases if any(fnmatch.fnmatch(c.name, f"*{each}*") for each in patterns)]
+
+
+def _outcomes(
+    arguments: argparse.Namespace, world: World, cases: list[AnyCase]
+) -> Iterable[Outcome]:
+    runner, leads = Runner(world, arguments.require, arguments.timeout), world.rank == 0
+    if not arguments.soak:
+        return progress(runner.run(cases), len(cases), "Checking", leads)
+    outcome = runner.soak(
+        arguments.soak, arguments.seed, lambda steps, n: progress(steps, n, "Soaking", leads)
+    )
+    if leads and outcome.status == "passed":
+        print(outcome.detail)
+    return [outcome]
+
+
 def run(arguments: argparse.Namespace) -> Report:
     with joined(arguments.device) as world:
+        check_arguments(arguments, world.size)
         start, leads, rig = time.monotonic(), world.rank == 0, rig_of(world)
-        cases = [
-            case
-            for case in all_cases(world.device.type == "cuda", world.size, arguments.exhaustive)
-            if any(fnmatch.fnmatch(case.name, f"*{each}*") for each in arguments.select or [""])
-        ]
+        cases = _selected(arguments, world)
         if arguments.list or not cases:
             if leads:
                 print("\n".join(case.name for case in cases) or "No case matches; see --list.")
             return {"ok": bool(cases), "ranks": world.size, "cases": []}
         outcomes, details = [], Counter[str]()
-        runner = Runner(world, arguments.require, arguments.timeout)
-        for outcome in progress(runner.run(cases), len(cases), "Checking", leads):
+        for outcome in _outcomes(arguments, world, cases):
             outcomes.append(outcome)
             details[outcome.detail] += 1
             # One cause can fail a whole backend. The JSON report names every case.

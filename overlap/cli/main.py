@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         root.error("--device cuda: torch sees no GPU")
     if "RANK" not in os.environ and (arguments.command != "bench" or bench.compares(arguments)):
         counts = arguments.nproc or [_default_ranks(arguments)]
-        for ranks in counts if module in (bench, tune) else ():
+        for ranks in counts if module is not info else ():
             # Here a mistake is one line. In a worker it would be buried in torchrun's report.
             _or_exit(arguments, partial(module.check_arguments, arguments, ranks))
         reports = [_launch(ranks, argv) for ranks in counts]

@@ -52,13 +52,13 @@ def _compiled(device: torch.device, variant: Variant) -> Any:
 
 
 @cache
-def load(device: torch.device, variant: Variant) -> _C.Kernel:
+def load(device: torch.device, variant: Variant, least_shared_bytes: int = 0) -> _C.Kernel:
     load_cuda()
     compiled = _compiled(device, variant)
     about = compiled.metadata
     assert about.global_scratch_size == 0, "the extension passes no scratch memory"
-    cubin = compiled.asm["cubin"]
-    return _C.Kernel(device.index, cubin, about.name, 32 * about.num_warps, about.shared)
+    cubin, shared = compiled.asm["cubin"], max(about.shared, least_shared_bytes)
+    return _C.Kernel(device.index, cubin, about.name, 32 * about.num_warps, shared)
 
 
 def _type(argument: Matrix | int | float) -> str:

@@ -9,9 +9,9 @@ import overlap
 from overlap import hardware
 from overlap.backends import cost, fused
 from overlap.backends.cost import Form, Method
+from overlap.check.stage import OPERATIONS
 from overlap.options import TRANSPORTS
 from tests.distributed import protocol
-from tests.distributed.protocol import OPERATIONS
 from tests.replays import without_replays
 
 
@@ -35,11 +35,8 @@ def every_form_gives_the_same_result(me):
                 trial.verify(trial.caller("fused")(), "")
 
 
-def faults_are_named_and_sums_repeat(me):
-    assert overlap.Fused("copies") in me.linked()
-    protocol.a_missing_rank_is_named_and_the_group_refuses_work(me)
-    protocol.ranks_that_disagree_all_get_an_error(me)
-    protocol.sums_repeat_bit_for_bit(me)
+def auto_prefers_it(me):
+    assert overlap.Fused("copies") in me.available()
     protocol.auto_explains_itself(me)
 
 

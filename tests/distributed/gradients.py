@@ -1,6 +1,5 @@
 """What autograd does around the products. `overlap check` judges the gradients' values."""
 
-import time
 from functools import partial
 from unittest import mock
 
@@ -44,23 +43,6 @@ def _assert_identical(found, expected):
 
 def _ring_calls():
     return mock.patch.object(RingBackend, "_run", autospec=True, side_effect=RingBackend._run)
-
-
-def stacked_layers_and_microbatches_keep_their_own_activations(me):
-    def gradients(backend):
-        _, *weights = _leaves(me)
-        outputs = []
-        for microbatch in range(2):
-            x = _leaves(me, seed=1 + microbatch)[0]
-            for _ in range(3):
-                time.sleep(0.01 * (me.rank == microbatch))
-                x = _mlp(x, *weights, backend=backend) / 40
-            outputs.append(x)
-        return torch.autograd.grad(sum(outputs).square().sum(), weights)
-
-    expected = gradients("torch")
-    for backend in me.backends():
-        torch.testing.assert_close(gradients(backend), expected, rtol=1e-3, atol=1e-3)
 
 
 def only_the_input_shard_is_saved(me):
@@ -206,7 +188,7 @@ def compiled_calls_equal_eager_ones(me):
 
 @pytest.mark.gpu
 def a_captured_training_step_replays_on_new_data(me):
-    for backend in me.backends():
+    for backend in me.available():
         for scaling in (None, "fp8", "mxfp8"):
             mlp, leaves = partial(_mlp, backend=backend, scaling=scaling), _leaves(me, 128)
             _step(mlp, leaves)

@@ -34,7 +34,7 @@ def every_family_matches_over_accumulated_steps_of_any_length(me):
         ("Qwen2", {"tie_word_embeddings": True}),
         ("Qwen3", {}),
     ]
-    for (family, changes), backend in zip(variants, me.backends() * 3, strict=False):
+    for (family, changes), backend in zip(variants, me.available() * 3, strict=False):
         model, reference = _pair(me, family, backend=backend, **changes)
         for length in (12, 2, 13, 41):
             train_on_tokens(model, reference, tokens(me, length, seed=length))

@@ -41,7 +41,7 @@ def _compare(me, model, reference, length, sequence_parallel=True, run=None, tol
 
 
 def layers_match_over_accumulated_steps_of_changing_length(me):
-    for backend in me.backends():
+    for backend in me.available():
         model, reference = blocks(me)
         _sharded(model, backend=backend)
         for length in (12, 3, 50 * me.size, 13):
@@ -49,7 +49,7 @@ def layers_match_over_accumulated_steps_of_changing_length(me):
 
 
 def layers_match_without_sequence_parallelism(me):
-    for backend in me.backends():
+    for backend in me.available():
         model, reference = blocks(me)
         _compare(
             me, _sharded(model, sequence_parallel=False, backend=backend), reference, 13, False

@@ -92,7 +92,7 @@ def a_gpt_matches_the_unsharded_one(me):
     swiglu = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
     every_layer = {"recompute_method": "uniform", "recompute_num_layers": 1}
     recompute = {"recompute_granularity": "full", **every_layer} if me.on_gpu else {}
-    for changes, backend in zip(({}, swiglu, recompute), me.backends()[::-1] * 2, strict=False):
+    for changes, backend in zip(({}, swiglu, recompute), me.available()[::-1] * 2, strict=False):
         reference, (expected,) = _unsharded(me, [12], **changes)
         with _tensor_parallel(me, me.size):
             model = _gpt(

@@ -93,6 +93,6 @@ def a_profile_that_is_stale_on_one_rank_is_not_followed(me):
 
 def a_winner_that_cannot_run_is_passed_over(me):
     untuned, _ = _untuned_and_another(me)
-    expected = "cublasmp" if "cublasmp" in me.backends() else untuned
+    expected = "cublasmp" if "cublasmp" in me.available() else untuned
     with _profile(me, CublasMp()):
         assert _auto(me)[0] == expected

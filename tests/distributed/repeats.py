@@ -40,7 +40,7 @@ def quantising_calls_are_replayed_where_kernels_cast(me):
 
 def other_backends_are_never_replayed(me):
     for backend, operation in itertools.product(("torch", "cublasmp"), OPERATIONS):
-        if backend in me.backends():
+        if backend in me.available():
             assert _repeat(me, 4, operation, backend=backend) == 0
 
 

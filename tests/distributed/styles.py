@@ -58,7 +58,7 @@ def _compare(me, mesh, model, reference, length, run=None):
 
 def styles_match_with_uneven_tokens_and_features(me):
     mesh = mesh_of(me)
-    for backend, shared in itertools.product(me.backends(), (True, False)):
+    for backend, shared in itertools.product(me.available(), (True, False)):
         model, reference = blocks(me, inner=67)
         _sharded(model, mesh, shared=shared, backend=backend)
         for length in (12, 13):

@@ -7,11 +7,16 @@ from functools import cache
 import pytest
 
 from overlap.check.cases import all_cases
+from overlap.check.drills import all_drills
 from tests.distributed.ranks import ON_GPU, WITH_FUSED, run, torchrun
 
 RANK_COUNTS = {ranks: [] if ranks == 3 else [pytest.mark.full] for ranks in (1, 2, 3, 4, 8)}
 # Triton's interpreter is slow, so it runs with one rank count, and by default only these cases.
-INTERPRETED_RANKS, QUICK_FUSED = 3, ("fused_*-bf16-*-partial_tiles-", "fused_*-fp8-*-aligned-")
+INTERPRETED_RANKS = 3
+QUICK_FUSED = (
+    *("fused_*-bf16-*-partial_tiles-", "fused_*-fp8-*-aligned-"),
+    *("fault-absent_peer-fused_", "fault-peer_disagrees-fused_", "fault-late_sender-fused_"),
+)
 
 
 def _marks(ranks, name):
@@ -44,7 +49,7 @@ def launch(tmp_path_factory, request):
     [
         pytest.param(ranks, case.name, marks=_marks(ranks, case.name))
         for ranks in RANK_COUNTS
-        for case in all_cases(ON_GPU, ranks)
+        for case in (*all_cases(ON_GPU, ranks), *all_drills(ON_GPU, ranks))
     ],
 )
 def test_case(launch, ranks, name):
@@ -52,6 +57,6 @@ def test_case(launch, ranks, name):
     if not outcomes:
         pytest.fail(f"the launch left no report:\n{log}", pytrace=False)
     outcome = outcomes[name]
-    if outcome["status"] == "skipped" and ("-cublasmp-" in name or "-fused_" in name):
+    if outcome["status"] == "skipped" and ("-cublasmp" in name or "-fused_" in name):
         pytest.skip(outcome["detail"])
     assert outcome["status"] == "passed", outcome["detail"]

@@ -10,7 +10,7 @@ from tests.distributed.scenario import scenarios_in
 
 # Megatron is apart because it patches torch to run on the CPU.
 LAUNCHES = {
-    ("protocol", "quantised", "gradients", "repeats"): 3,
+    ("protocol", "gradients", "repeats"): 3,
     ("layers", "styles", "huggingface"): 3,
     ("megatron_core",): 3,
     ("fsdp",): 4,
