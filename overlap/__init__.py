@@ -8,8 +8,9 @@ from overlap.backends.choice import Explanation
 from overlap.backends.profile import ProfileWarning
 from overlap.control import close, configure, explain, reserve, synchronize
 from overlap.errors import LibraryError, OverlapError, PeerError, UnsupportedError, WorkspaceError
+from overlap.launchers import init
 from overlap.ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter
-from overlap.options import FP8, MXFP8, CublasMp, Fused, Ring
+from overlap.options import FP8, MXFP8, CublasMp, Fused, Ring, Torch
 from overlap.quant.quantize import quantize
 from overlap.quant.tensor import QuantizedTensor
 
@@ -27,6 +28,7 @@ __all__ = [
     "ProfileWarning",
     "QuantizedTensor",
     "Ring",
+    "Torch",
     "UnsupportedError",
     "WorkspaceError",
     "all_gather_gemm",
@@ -36,6 +38,7 @@ __all__ = [
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",
+    "init",
     "nn",
     "quantize",
     "reserve",

@@ -11,12 +11,14 @@ from overlap.arguments import check_product, listed_operands
 from overlap.autograd.dispatch import autocast
 from overlap.backends.choice import Explanation, explanation
 from overlap.collective import Collective
+from overlap.comm.heap import provide_for_subgroup
 from overlap.comm.team import team_of
+from overlap.comm.topology import NVSHMEM, memory_kind
 from overlap.hardware import hardware_of
 from overlap.matmul.operand import Input
 from overlap.matmul.route import choose_route
 from overlap.ops import all_gather_gemm, gemm_all_reduce, gemm_reduce_scatter
-from overlap.options import Options, Scaling
+from overlap.options import CublasMp, Options, Scaling, Torch, backend_options
 from overlap.request import ALL_GATHER, COLLECTIVES, LOCAL, Operands, Request
 
 
@@ -63,14 +65,23 @@ def reserve(
 ) -> None:
     """Sizes the workspace for calls whose whole gathered input, or whole sum, is `rows` × `width`.
 
-    Collective. `device` defaults to the current GPU, or to the CPU if there is none.
+    Collective; on NVSHMEM's memory over the world, each rank with its own group. `device` defaults
+    to the current GPU, or to the CPU if there is none.
     """
     for name, size in (("rows", rows), ("width", width)):
         if not isinstance(size, int) or size < 0:
             raise ValueError(f"{name} is {size!r}: pass an integer that is not negative")
-    ranks = team_of(group).size
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    shard_rows, narrow = -(-rows // ranks), 16
+    team = team_of(group)
+    device = torch.empty(
+        0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")
+    ).device
+    ranks, shard_rows, narrow = team.size, -(-rows // team.size), 16
+    if memory_kind(device) == NVSHMEM and not isinstance(
+        backend_options(backend), CublasMp | Torch
+    ):
+        # A workspace grows by half at least, and comes with flags.
+        nbytes = ranks * (shard_rows * width * dtype.itemsize * 3 // 2 + 2**12)
+        provide_for_subgroup(team, device, nbytes if ranks > 1 else 0)
 
     def zeros(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=device)

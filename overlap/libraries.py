@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib.metadata
+import re
+from collections.abc import Collection
 from functools import cache
 
 import torch
@@ -56,6 +58,30 @@ def _reported_version(path: str, function: str) -> Version:
 
 def _cuda_major() -> str:
     return (torch.version.cuda or "13").split(".")[0]
+
+
+def installed_wheels() -> set[str]:
+    names = (each.metadata.get("Name") or "" for each in importlib.metadata.distributions())
+    return {name.lower().replace("_", "-") for name in names}
+
+
+def wheel_mix(wheels: Collection[str]) -> str | None:
+    """What is wrong, if NVIDIA's wheels for another CUDA than torch's are among `wheels`."""
+    own = _cuda_major()
+    majors = {
+        name: found[1] for name in wheels if (found := re.fullmatch(r"nvidia-.+-cu(\d+)", name))
+    }
+    if not (foreign := sorted(name for name, major in majors.items() if major != own)):
+        return None
+    if torch.version.cuda is None and len(set(majors.values())) == 1:
+        return None
+    twins = [twin for name in foreign if (twin := name.removesuffix(majors[name]) + own) in wheels]
+    pins = [f"{twin}=={importlib.metadata.version(twin)}" for twin in twins]
+    repair = f" && pip install --force-reinstall --no-deps {' '.join(pins)}" if pins else ""
+    return (
+        f"MIXED: torch is built for CUDA {own}, and other versions' wheels overwrite its files. "
+        f"Run: pip uninstall {' '.join(foreign)}{repair}"
+    )
 
 
 @cache

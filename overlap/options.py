@@ -64,9 +64,18 @@ class CublasMp:
 
 @dataclass(frozen=True)
 class Torch:
-    """A torch.distributed collective and a local GEMM, one after the other."""
+    """torch.distributed's collectives and local GEMMs.
 
+    With one chunk they run one after the other. With more, each chunk travels beside the next
+    one's GEMM. "auto" takes several only where ranks cannot map each other's memory.
+    """
+
+    chunks: int | str = "auto"
     name: ClassVar[str] = "torch"
+
+    def __post_init__(self) -> None:
+        if self.chunks != "auto" and (type(self.chunks) is not int or self.chunks < 1):
+            raise ValueError(f'Torch(chunks={self.chunks!r}): pass a positive integer or "auto"')
 
 
 Options = Fused | Ring | CublasMp | Torch

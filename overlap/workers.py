@@ -47,21 +47,15 @@ def _control_group() -> Any:
     return dist.new_group(backend="gloo")
 
 
-def local_device(kind: str | None) -> torch.device:
-    if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
-
-
 @contextmanager
 def joined(kind: str | None) -> Iterator[World]:
-    device = local_device(kind)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    """Inside another, this shares its group."""
+    nested, device = dist.is_initialized(), overlap.init(kind)
     world = World(dist.get_rank(), dist.get_world_size(), device)
     world.barrier()
     yield world
+    if nested:
+        return
     # After an exception the other ranks may never get here, so this is not a `finally`.
     watch(60, "shutting down")
     overlap.close()

@@ -37,6 +37,18 @@ struct Convention<Result(Arguments...)> {
 CHECK_LIBRARY(DRIVER)
 CHECK_LIBRARY(CUBLASLT)
 CHECK_LIBRARY(NCCL)
+
+// The product uses these only where the library that it finds is recent enough.
+#if CUBLASMP_VERSION < 1200
+constexpr int CUBLASMP_MATMUL_DESCRIPTOR_ATTRIBUTE_POINTER_MODE =
+    overlap::abi::CUBLASMP_MATMUL_DESCRIPTOR_ATTRIBUTE_POINTER_MODE;
+constexpr int CUBLASMP_MATMUL_DESCRIPTOR_ATTRIBUTE_FAST_ACCUM =
+    overlap::abi::CUBLASMP_MATMUL_DESCRIPTOR_ATTRIBUTE_FAST_ACCUM;
+constexpr int CUBLASMP_POINTER_MODE_DEVICE = overlap::abi::CUBLASMP_POINTER_MODE_DEVICE;
+#endif
+#if CUBLASMP_VERSION < 1000
+constexpr int CUBLASMP_MATMUL_ALGO_TYPE_FUSED = overlap::abi::CUBLASMP_MATMUL_ALGO_TYPE_FUSED;
+#endif
 CHECK_LIBRARY(CUBLASMP)
 
 static_assert(sizeof(overlap::abi::Heuristic) == sizeof(cublasLtMatmulHeuristicResult_t));

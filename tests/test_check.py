@@ -25,7 +25,9 @@ def test_every_pair_of_values_meets(operation):
     cases = [c for c in everything if isinstance(c, Case) and c.operation == operation]
     axes = {
         **axes_of(operation, True, 4),
-        "backend": ("local",) if operation == "gemm" else (*FUSED_FORMS, *BACKENDS[1:]),
+        "backend": ("local",)
+        if operation == "gemm"
+        else (*FUSED_FORMS, "torch_pipelined", *BACKENDS[1:]),
     }
     for first, second in itertools.combinations(axes, 2):
         met = {(getattr(case, first), getattr(case, second)) for case in cases}

@@ -11,10 +11,13 @@ import pytest
 import torch
 
 import overlap
+from overlap.check.stage import LINKED, OPERATIONS, Stage, options_of
 from overlap.check.verdict import expect_equal
+from overlap.workers import joined
 
 pytestmark = pytest.mark.gpu
 RAGGED_SHAPES = [(1, 1), (37, 75), (96, 160), (129, 264), (160, 2880), (257, 33)]
+RAGGED_PRODUCTS = [(37, 72, 104), (150, 264, 72), (37, 53, 75)]
 
 
 def run_ragged_shapes():
@@ -28,19 +31,33 @@ def run_ragged_shapes():
     torch.cuda.synchronize()
 
 
+def run_exchanges():
+    """Two ranks take turns on the GPU, since the sanitizer does not run under MPS."""
+    with joined(None) as world:
+        stage = Stage(world, torch.distributed.group.WORLD)
+        overlap.configure(timeout=30)
+        for name, operation, sizes in itertools.product(LINKED, OPERATIONS, RAGGED_PRODUCTS):
+            extra = "gathered" if operation == "ag" else "single"
+            stage.check(operation, sizes, options_of(name), extra=extra, bias="bias")
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_compute_sanitizer_is_clean_on_ragged_shapes():
+@pytest.mark.parametrize(("function", "ranks"), [("run_ragged_shapes", 1), ("run_exchanges", 2)])
+def test_compute_sanitizer_is_clean(function, ranks):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
+    sanitizer = ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-m", __name__]
     # Without the cache every tensor is an allocation of its own, so any overrun leaves it.
+    settings = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES")
     done = subprocess.run(
-        ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-m", __name__],
+        [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *sanitizer, function],
         cwd=Path(__file__).parents[1],
-        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        env=os.environ | dict.fromkeys(settings, "1"),
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[:3000]
+    assert done.stdout.count("ERROR SUMMARY: 0 errors") == ranks, done.stdout[:3000]
 
 
 @pytest.mark.parametrize("scaling", ["mxfp8", "fp8"])
@@ -57,4 +74,4 @@ def test_offsets_past_two_billion_elements(scaling):
 
 
 if __name__ == "__main__":
-    run_ragged_shapes()
+    globals()[sys.argv[1]]()

@@ -25,6 +25,7 @@ from overlap.request import (
     Request,
 )
 from overlap.shortcut import shortcut
+from overlap.tracing import named_range
 
 # Takes the gradient of an nn.Linear's weight in autograd's stead. It gets a function that writes
 # the gradient to a tensor, or adds it if told to, and returns what autograd is to see.
@@ -48,8 +49,9 @@ def gradients(
     `incoming` has one gradient per weight, and then that of a plain gathered input.
     """
     flat, wanted = (*operands.flat(), *incoming), tuple(needs.flat())
-    taped = None if sink else shortcut(_compute, request, flat, wanted)
-    return _compute(request, flat, wanted, sink) if taped is None else taped
+    with named_range(f"overlap.{request.function}.backward"):
+        taped = None if sink else shortcut(_compute, request, flat, wanted)
+        return _compute(request, flat, wanted, sink) if taped is None else taped
 
 
 def _compute(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from overlap.arguments import check_kinds
 from overlap.autograd import forward
@@ -17,7 +17,7 @@ from overlap.local_gemm import check_out
 from overlap.quant.quantize import checked_scale
 from overlap.request import Operands, Request
 from overlap.shortcut import shortcut
-from overlap.tracing import is_traced
+from overlap.tracing import is_traced, named_range
 
 
 def _lowered(operand: Any) -> Any:
@@ -41,6 +41,13 @@ def autocast(request: Request, operands: Operands) -> Operands:
 
 def product(fields: Sequence[Any], flat: Sequence[Any]) -> list[Tensor]:
     """`dispatch` from a Request's fields and the flat Operands, which are quicker to make."""
+    if profiler._is_profiler_enabled:  # Even an idle range would show in a small call's time.
+        with named_range(f"overlap.{fields[0]}"):
+            return _product(fields, flat)
+    return _product(fields, flat)
+
+
+def _product(fields: Sequence[Any], flat: Sequence[Any]) -> list[Tensor]:
     if forward_ad._current_level < 0 and not torch._C._is_any_autocast_enabled():
         results = shortcut(forward.compute, fields, flat)
         if results is not None:

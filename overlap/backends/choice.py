@@ -11,9 +11,9 @@ from overlap.backends.base import Backend
 from overlap.backends.cost import Form, estimates, machine_of, method_for, route_on
 from overlap.backends.cublasmp import CublasMpBackend
 from overlap.backends.fused import FusedBackend
+from overlap.backends.on_torch import TorchBackend
 from overlap.backends.profile import tuned
 from overlap.backends.ring import RingBackend
-from overlap.backends.serial import SerialBackend
 from overlap.backends.solo import SoloBackend
 from overlap.comm.team import Team
 from overlap.comm.topology import common_hardware, places
@@ -25,7 +25,7 @@ TYPES: dict[str, type[Backend[Any]]] = {
     "fused": FusedBackend,
     "ring": RingBackend,
     "cublasmp": CublasMpBackend,
-    "torch": SerialBackend,
+    "torch": TorchBackend,
 }
 
 
@@ -56,7 +56,8 @@ def _estimates(team: Team, device: torch.device, problem: Problem) -> dict[str, 
     """In µs. Ties go to the one that is listed first."""
     if team.size == 1:
         return dict.fromkeys(("ring", "torch", "cublasmp", "fused"), 0)
-    if device.type != "cuda":
+    # The estimates know no link between hosts.
+    if device.type != "cuda" or refusal(team, device, "ring"):
         return dict.fromkeys(TYPES, 0)
     hardware, machine = common_hardware(places(team, device)), machine_of(team, device)
     route = route_on(hardware, problem, team.size)

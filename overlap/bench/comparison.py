@@ -31,7 +31,7 @@ from overlap.comm.team import team_of
 from overlap.comm.topology import places, shares_gpu
 from overlap.formats import BLOCK, E5M2
 from overlap.matmul.operand import Input
-from overlap.options import Fused, Options
+from overlap.options import Fused, Options, Torch
 from overlap.workers import World, watch
 
 BACKENDS: dict[str, str | Options] = {
@@ -40,7 +40,8 @@ BACKENDS: dict[str, str | Options] = {
     "fused copies": Fused("copies"),
     "ring": "ring",
     "cublasmp": "cublasmp",
-    "torch": "torch",
+    "torch": Torch(chunks=1),
+    "torch pipelined": Torch(chunks=4),
 }
 FLOORS = ("gemm", "collective")
 HOST_FLOOR = "torch.mm"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from overlap.tracing import named_range
 from overlap.workers import World, captured, unwatch, watch
 
 Work = Callable[[], object]
@@ -60,14 +61,15 @@ def measure(
     if graph:
         batches = {name: captured(batch)[0].replay for name, batch in batches.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    names = list(contenders)
+    names, mode = list(contenders), "host" if host else "graph" if graph else "eager"
     for turn in range(rounds + 1):
         # The order rotates, since a GPU's clock depends on what it has just done.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            watch(PATIENCE[world.device.type], f"timing {name}, {'replayed' if graph else 'eager'}")
+            watch(PATIENCE[world.device.type], f"timing {name}, {mode}")
             world.barrier()
             contenders[name]()  # Lines the ranks up on the device, and is not timed.
-            samples[name].append(seconds_of(batches[name], world.device))
+            with named_range(f"{name}, {mode}"):
+                samples[name].append(seconds_of(batches[name], world.device))
     medians = {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
     ranks = world.gather(medians)
     unwatch()

@@ -7,13 +7,15 @@ from functools import cache
 from typing import NamedTuple
 
 from overlap.check.precisions import PRECISIONS
-from overlap.options import TILES, TRANSPORTS, Fused, Options
+from overlap.options import TILES, TRANSPORTS, Fused, Options, Torch
 
 Axes = Mapping[str, Sequence[str]]
 BACKENDS = ("fused", "ring", "cublasmp", "torch", "auto")
-# What a case may name instead of "fused", to force its transport and its tile.
 FUSED_FORMS = tuple(f"fused_{way}" for way in TRANSPORTS)
-FUSED: dict[str, Options] = {
+FORMS = {"fused": FUSED_FORMS, "torch": ("torch", "torch_pipelined")}
+# What a case may name instead of a backend, to force its options.
+FORCED: dict[str, Options] = {
+    "torch_pipelined": Torch(chunks=3),
     **dict(zip(FUSED_FORMS, map(Fused, TRANSPORTS), strict=True)),
     **{f"fused_{way}_{tile}": Fused(way, tile) for way in TRANSPORTS for tile in TILES},
 }
@@ -67,7 +69,7 @@ class Case(NamedTuple):
 
     @property
     def options(self) -> str | Options:
-        return FUSED.get(self.backend, self.backend)
+        return FORCED.get(self.backend, self.backend)
 
 
 class CastCase(NamedTuple):
@@ -180,7 +182,7 @@ def _fp8_output_cases() -> Iterator[Case]:
 def _tile_cases() -> Iterator[Case]:
     """Each transport with each tile, which only a large product would get by itself."""
     axes = {
-        "backend": [name for name in FUSED if name.endswith(TILES)],
+        "backend": [name for name in FORCED if name.endswith(TILES)],
         "operation": ("ag", "rs", "ar"),
         "precision": ("bf16", "fp8", "fp8_fast", "e4m3_e4m3"),
         "shape": tuple(TILED_SHAPES),
@@ -212,7 +214,7 @@ def all_cases(on_gpu: bool, ranks: int, exhaustive: bool = False) -> list[Case |
     cases += _fp8_output_cases()
     cases += _tile_cases()
     for backend, operation in [("local", "gemm"), *itertools.product(BACKENDS, ("ag", "rs", "ar"))]:
-        forms = FUSED_FORMS if backend == "fused" else ()
+        forms = FORMS.get(backend, ())
         rows = _rows(operation, on_gpu, ranks, exhaustive, forms)
         rows = rows + _backward_rows(operation, on_gpu, ranks, forms)
         rows = _with_every_value(rows) if backend == "auto" else rows  # It runs one of the others.

@@ -14,7 +14,7 @@ from overlap.check.casts import check_cast
 from overlap.check.drills import DrillCase
 from overlap.check.gradients import GradientTrial
 from overlap.check.soak import BATCH, MB, Soak
-from overlap.check.stage import CalledOff, Stage
+from overlap.check.stage import CalledOff, Stage, reserve_if_needed
 from overlap.check.trial import Trial
 from overlap.check.verdict import Mismatch
 from overlap.formats import as_bytes
@@ -64,6 +64,8 @@ class Runner:
             self._groups["subgroup"] = subgroup if world.rank in members else None
         for group in self._own_groups():
             overlap.configure(group, timeout=timeout)
+        if world.size > 2:
+            reserve_if_needed(world, self._groups["subgroup"], 1024)
 
     def _own_groups(self) -> list[Any]:
         return [group for group in self._groups.values() if group is not None]

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 import overlap
-from overlap.check.cases import FUSED, FUSED_FORMS, Case
+from overlap.check.cases import FORCED, FUSED_FORMS, Case
 from overlap.check.trial import Trial
 from overlap.check.verdict import Mismatch
 from overlap.comm.link import Link, link_of
 from overlap.comm.team import team_of
+from overlap.comm.topology import NVSHMEM, memory_kind
 from overlap.options import Options
 from overlap.workers import World
 
@@ -30,7 +31,7 @@ class CalledOff(Exception):
 
 
 def options_of(backend: str) -> str | Options:
-    return FUSED.get(backend, backend)
+    return FORCED.get(backend, backend)
 
 
 def expect(truth: object, complaint: str) -> None:
@@ -46,6 +47,15 @@ def raises(kind: type[Exception], pattern: str = "") -> Iterator[None]:
         expect(re.search(pattern, str(error)), f"the error does not say {pattern!r}: {error}")
     else:
         raise Mismatch(f"there was no {kind.__name__} that says {pattern!r}")
+
+
+def reserve_if_needed(world: World, subgroup: Any, width: int) -> None:
+    """For a square of `width` on each rank. Every rank of the world calls it, member or not."""
+    if memory_kind(world.device) == NVSHMEM:
+        alone, _ = dist.new_subgroups(1)
+        rows, group = width * world.size, subgroup or alone
+        overlap.reserve(rows, width, torch.float32, group=group, device=world.device)
+        dist.destroy_process_group(alone)
 
 
 class Stage:
@@ -64,7 +74,10 @@ class Stage:
         return link_of(team_of(self.group), self.device)
 
     def new_group(self, ranks: list[int] | None = None) -> Any:
-        return dist.new_group(ranks, timedelta(seconds=team_of(self.group).timeout))
+        group = dist.new_group(ranks, timedelta(seconds=team_of(self.group).timeout))
+        if ranks and len(ranks) < self.size:
+            reserve_if_needed(self.world, group if self.rank in ranks else None, 256)
+        return group
 
     def barrier(self) -> None:
         """A rank that has failed meets it with `world.any(True)`."""

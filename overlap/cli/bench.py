@@ -5,10 +5,12 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import overlap
 from overlap.bench import contest, fused_gemm, kernels, plots, reports, slow_link, training
@@ -17,9 +19,11 @@ from overlap.bench.comparison import MODES, Comparison
 from overlap.bench.contenders import Record
 from overlap.bench.shapes import MODELS, WIDENED, Model, Shape
 from overlap.check.precisions import PRECISIONS
-from overlap.cli.common import Report, positive, progress, rig_of
+from overlap.cli.common import Report, check_new_file, positive, progress, rig_of
 from overlap.cli.info import versions
-from overlap.workers import World, joined, local_device
+from overlap.launchers import launcher, local_device
+from overlap.tracing import named_range
+from overlap.workers import World, joined
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -58,6 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, nargs="+", choices=NAMES, default=[], metavar="NAME", help=effect)
     parser.add_argument("--modes", nargs="+", choices=MODES, help="default: all that apply")
     parser.add_argument("--plot", type=Path, metavar="FOLDER", help="draw the comparison here")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="write rank 0's timeline for ui.perfetto.dev; times one round, under the profiler",
+    )
     parser.add_argument(
         "--training",
         nargs="*",
@@ -143,6 +153,10 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
             raise overlap.OverlapError("--training has only the mode eager, and no --plot")
         if left_out(arguments.skip, arguments.only) >= {*training.OURS, *training.PEERS}:
             raise overlap.OverlapError("--skip and --only leave --training nothing to time")
+    if arguments.trace:
+        check_new_file(arguments.trace)
+        if len(arguments.nproc or ()) > 1:
+            raise overlap.OverlapError("--trace takes one --nproc")
     if arguments.plot:
         plots.prepare(arguments.plot)
 
@@ -159,7 +173,30 @@ def _multiply(arguments: argparse.Namespace, world: World) -> Iterator[list[Reco
     runs = list(itertools.product(arguments.scaling, shapes_for(arguments, world.size, [])))
     skipped = left_out(arguments.skip, arguments.only)
     for precision, shape in progress(runs, len(runs), "Timing", world.rank == 0):
-        yield Comparison(world, shape, precision).run(arguments.rounds, skipped, arguments.modes)
+        with named_range(f"{shape.operation.upper()} {shape} {precision}"):
+            records = Comparison(world, shape, precision).run(
+                arguments.rounds, skipped, arguments.modes
+            )
+        yield records
+
+
+@contextmanager
+def _traced(arguments: argparse.Namespace, device: torch.device, leads: bool) -> Iterator[None]:
+    if arguments.trace:
+        # The check that async-TP has fused anything needs the profiler for itself.
+        arguments.rounds, arguments.skip = (
+            1,
+            [*arguments.skip, *["async-TP"] * (arguments.training is not None)],
+        )
+    if not arguments.trace or not leads:
+        yield
+        return
+    check_new_file(arguments.trace)
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    with profile(activities=activities) as timeline:
+        yield
+    timeline.export_chrome_trace(str(arguments.trace))
+    print(f"The timeline is in {arguments.trace}. The profiler has slowed the calls timed below.")
 
 
 def _compare(arguments: argparse.Namespace) -> Report:
@@ -168,8 +205,9 @@ def _compare(arguments: argparse.Namespace) -> Report:
         check_arguments(arguments, world.size)
         kind = "comparison" if arguments.training is None else "training"
         run = reports.Run(kind, rig_of(world), world, arguments.json, arguments.plot)
-        for records in (_multiply if kind == "comparison" else _train)(arguments, world):
-            run.add(records)
+        with _traced(arguments, world.device, world.rank == 0):
+            for records in (_multiply if kind == "comparison" else _train)(arguments, world):
+                run.add(records)
         report = run.finish(arguments.nproc or [])
     run.forget_partial()
     return report
@@ -201,11 +239,12 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
         mlps = {"widened": WIDENED, "one-way": WIDENED, "scaled": real[1::2]}
         runs = [partial(slow_link.run_mlp, device, mlps[form], form) for form in forms]
     skipped = left_out(arguments.skip, arguments.only)
-    records = [
-        record
-        for run in progress(runs, len(runs), "Timing")
-        for record in run(rounds=arguments.rounds, left_out=skipped, modes=modes)
-    ]
+    with _traced(arguments, device, True):
+        records = [
+            record
+            for run in progress(runs, len(runs), "Timing")
+            for record in run(rounds=arguments.rounds, left_out=skipped, modes=modes)
+        ]
     connections = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "8")
     rig = f"{torch.cuda.get_device_name(device)}, CUDA_DEVICE_MAX_CONNECTIONS={connections}"
     return reports.shown("slow link", f"slow link on {rig}", slow_link.RANKS, records)
@@ -213,7 +252,7 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
 
 def _kernels(arguments: argparse.Namespace, device: torch.device) -> Report:
     groups = kernels.groups(arguments.kernels or kernels.DEFAULT_GROUPS)
-    with fused_gemm.group_of_one():
+    with fused_gemm.group_of_one(), _traced(arguments, device, True):
         records = [
             record
             for contests in progress(groups, len(groups), "Timing")
@@ -224,6 +263,8 @@ def _kernels(arguments: argparse.Namespace, device: torch.device) -> Report:
 
 
 def run(arguments: argparse.Namespace) -> Report:
+    if arguments.saved and arguments.trace:
+        raise overlap.OverlapError("--from runs nothing for --trace to record")
     if arguments.saved:
         return {"ok": True, "merged": reports.review(arguments.saved, arguments.plot)}
     if compares(arguments):
@@ -232,7 +273,7 @@ def run(arguments: argparse.Namespace) -> Report:
         raise overlap.OverlapError("--plot draws the comparison, not --slow-link or --kernels")
     elif (device := local_device(arguments.device)).type != "cuda":
         raise overlap.UnsupportedError("--slow-link and --kernels need a GPU")
-    elif int(os.environ.get("WORLD_SIZE", 1)) > 1 or arguments.nproc:
+    elif launcher() or arguments.nproc:
         raise overlap.UnsupportedError(
             "--slow-link and --kernels run in one process, on a whole GPU"
         )

@@ -7,14 +7,16 @@ from collections import Counter
 from collections.abc import Iterable
 
 import overlap
-from overlap.check.cases import BACKENDS, all_cases
+from overlap.check.cases import BACKENDS, CastCase, all_cases
 from overlap.check.drills import all_drills
 from overlap.check.runner import AnyCase, Outcome, Runner
+from overlap.check.stage import LINKED
 from overlap.cli.common import Report, positive, progress, rig_of
+from overlap.comm.topology import NVSHMEM, memory_kind
 from overlap.workers import World, joined
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-k",
         "--select",
@@ -29,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=BACKENDS,
         help="count this backend's skips as failures; may be repeated",
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_selection_arguments(parser)
     parser.add_argument(
         "--exhaustive", action="store_true", help="add every precision in every layout and shape"
     )
@@ -67,9 +73,18 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
         raise overlap.OverlapError("--soak needs two or more ranks: pass --nproc")
 
 
+def _depends_on_memory(case: AnyCase) -> bool:
+    """But for the drill that fills the GPU, since a heap may grow without needing more of it."""
+    if isinstance(case, CastCase) or "-out_of_memory-" in case.name:
+        return False
+    return case.backend.startswith(LINKED)
+
+
 def _selected(arguments: argparse.Namespace, world: World) -> list[AnyCase]:
     on_gpu, patterns = world.device.type == "cuda", arguments.select or [""]
     cases = [*all_cases(on_gpu, world.size, arguments.exhaustive), *all_drills(on_gpu, world.size)]
+    if memory_kind(world.device) == NVSHMEM:
+        cases = [case for case in cases if _depends_on_memory(case)]
     return [c for c in cases if any(fnmatch.fnmatch(c.name, f"*{each}*") for each in patterns)]
 
 
@@ -91,7 +106,7 @@ def run(arguments: argparse.Namespace) -> Report:
     with joined(arguments.device) as world:
         check_arguments(arguments, world.size)
         start, leads, rig = time.monotonic(), world.rank == 0, rig_of(world)
-        cases = _selected(arguments, world)
+        cases, memory = _selected(arguments, world), memory_kind(world.device)
         if arguments.list or not cases:
             if leads:
                 print("\n".join(case.name for case in cases) or "No case matches; see --list.")
@@ -104,11 +119,15 @@ def run(arguments: argparse.Namespace) -> Report:
             if leads and outcome.status == "failed" and details[outcome.detail] <= 3:
                 print(f"FAILED {outcome.name}: {outcome.detail}", flush=True)
         if leads:
-            seconds = time.monotonic() - start
-            _summarise(outcomes, f"{world.size} ranks on {rig.partition(':')[0]}, {seconds:.0f} s")
+            seconds, where = (
+                time.monotonic() - start,
+                f"{world.size} ranks on {rig.partition(':')[0]}",
+            )
+            _summarise(outcomes, f"{where}, {memory} memory, {seconds:.0f} s")
     return {
         "ok": all(outcome.status != "failed" for outcome in outcomes),
         "ranks": world.size,
         "rig": rig,
+        "memory": memory,
         "cases": [outcome._asdict() for outcome in outcomes],
     }

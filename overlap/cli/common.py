@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from rich.progress import track
 
 from overlap.comm.team import team_of
 from overlap.comm.topology import places, shares_gpu
+from overlap.errors import OverlapError
 from overlap.workers import CPU_RIG, World
 
 Report = dict[str, Any]
@@ -23,6 +25,11 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def check_new_file(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise OverlapError(f"cannot write {path}: name a file in a folder that exists")
 
 
 def progress[Item](

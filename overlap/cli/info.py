@@ -10,8 +10,9 @@ from overlap.backends.profile_file import profile_path
 from overlap.backends.profile_machine import library_versions
 from overlap.cli.common import Report, rig_of
 from overlap.comm.team import team_of
-from overlap.comm.topology import places
+from overlap.comm.topology import memory_kind, places
 from overlap.hardware import hardware_of
+from overlap.libraries import installed_wheels, wheel_mix
 from overlap.workers import joined
 
 
@@ -39,7 +40,12 @@ def run(arguments: argparse.Namespace) -> Report:
     backends = {name: f"no: {why}" if why else "available" for name, why in refusals.items()}
     sections = {
         "versions": versions(),
-        "topology": {"rig": rig, **{f"rank {rank}": place for rank, place in enumerate(ranks)}},
+        "wheels": {"CUDA": wheel_mix(installed_wheels()) or "all of one major version"},
+        "topology": {
+            "rig": rig,
+            "memory": memory_kind(device),
+            **{f"rank {rank}": place for rank, place in enumerate(ranks)},
+        },
         "backends": backends,
         "formats": formats,
         "profile": {

@@ -1,4 +1,4 @@
-"""Parses the command line, and starts workers unless torchrun already has."""
+"""Parses the command line, and starts workers unless a launcher already has."""
 
 import argparse
 import json
@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch._C._distributed_c10d import _SymmetricMemory
 
 import overlap
-from overlap.cli import bench, check, info, tune
-from overlap.cli.common import Report, positive
+from overlap.cli import bench, check, info, report, tune
+from overlap.cli.common import Report, check_new_file, positive
+from overlap.launchers import launcher
 
-COMMANDS = {"info": info, "check": check, "bench": bench, "tune": tune}
+COMMANDS = {"info": info, "check": check, "bench": bench, "tune": tune, "report": report}
 # Set for workers that this command starts: where rank 0 leaves its report.
 _REPORT_FILE = "OVERLAP_WORKER_REPORT"
 
@@ -35,23 +37,30 @@ def parser() -> argparse.ArgumentParser:
             help="start N workers, for each N in turn (default: one per GPU, or two on the CPU)",
         )
         command.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if present")
+        command.add_argument(
+            "--memory",
+            nargs="+",
+            choices=("cuda", "nvshmem"),
+            help="run on each kind of symmetric memory in turn (default: as torch is set)",
+        )
         command.add_argument("--json", type=Path, metavar="FILE", help="also write results here")
         module.add_arguments(command)
     return root
 
 
-def _launch(ranks: int, argv: Sequence[str]) -> Report:
+def _launch(ranks: int, memory: str | None, argv: Sequence[str]) -> Report:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    chosen = [f"--memory={memory}"] if memory else []  # The last one counts.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
         environment = {"OMP_NUM_THREADS": "1", **os.environ, _REPORT_FILE: str(path)}
         # torchrun would take our options for abbreviations of its own.
-        done = subprocess.run([*torchrun, "-m", "--", "overlap", *argv], env=environment)
+        done = subprocess.run([*torchrun, "-m", "--", "overlap", *argv, *chosen], env=environment)
         if done.returncode:
             return {"ok": False, "ranks": ranks, "error": f"torchrun exited with {done.returncode}"}
-        report: Report = json.loads(path.read_text())
-        return report
+        found: Report = json.loads(path.read_text())
+        return found
 
 
 def _default_ranks(arguments: argparse.Namespace) -> int:
@@ -66,23 +75,42 @@ def _or_exit[Value](arguments: argparse.Namespace, work: Callable[[], Value]) ->
         sys.exit(f"overlap {arguments.command}: {error}")
 
 
+def _check_common_arguments(arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        check_new_file(arguments.json)
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise overlap.OverlapError("--device cuda: torch sees no GPU")
+    if arguments.memory and (arguments.device == "cpu" or not torch.cuda.is_available()):
+        raise overlap.OverlapError("--memory: that is GPU memory, and this run is on the CPU")
+    if launcher() and len(arguments.memory or ()) > 1:
+        raise overlap.OverlapError(f"under {launcher()}, --memory takes one kind")
+
+
+def _run_here(arguments: argparse.Namespace) -> Report:
+    for memory in arguments.memory or ():
+        try:
+            _SymmetricMemory.set_backend(memory.upper())
+        except RuntimeError as error:
+            raise overlap.LibraryError(
+                f"this torch cannot use --memory {memory}: {error}"
+            ) from error
+    found: Report = COMMANDS[arguments.command].run(arguments)
+    return found
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    root = parser()
-    arguments = root.parse_args(argv)
+    arguments = parser().parse_args(argv)
     module = COMMANDS[arguments.command]
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        root.error(f"--json {arguments.json}: name a file in a folder that exists")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        root.error("--device cuda: torch sees no GPU")
-    if "RANK" not in os.environ and (arguments.command != "bench" or bench.compares(arguments)):
+    _or_exit(arguments, partial(_check_common_arguments, arguments))
+    if not launcher() and (module is not bench or bench.compares(arguments)):
         counts = arguments.nproc or [_default_ranks(arguments)]
         for ranks in counts if module is not info else ():
             # Here a mistake is one line. In a worker it would be buried in torchrun's report.
             _or_exit(arguments, partial(module.check_arguments, arguments, ranks))
-        reports = [_launch(ranks, argv) for ranks in counts]
+        reports = [_launch(n, kind, argv) for kind in arguments.memory or [None] for n in counts]
     else:
-        reports = [_or_exit(arguments, partial(module.run, arguments))]
+        reports = [_or_exit(arguments, partial(_run_here, arguments))]
         if os.environ.get("RANK", "0") != "0":
             return 0
         if path := os.environ.get(_REPORT_FILE):
@@ -90,4 +118,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
     if arguments.json:
         arguments.json.write_text(json.dumps({"runs": reports}, indent=1) + "\n")
-    return 0 if all(report["ok"] for report in reports) else 1
+    return 0 if all(each["ok"] for each in reports) else 1

@@ -44,7 +44,7 @@ _OPTIONS: list[Options] = [
     *(Fused(transport, tile) for transport in TRANSPORTS for tile in TILES),
     *(Ring(streams) for streams in (1, 2)),
     *(CublasMp(algorithm) for algorithm in CUBLASMP_ALGORITHMS),
-    Torch(),
+    *(Torch(chunks) for chunks in (1, 2, 4)),
 ]
 CANDIDATES = {to_text(options): options for options in _OPTIONS}
 _MIRRORS = {"ag": "rs", "rs": "ag"}

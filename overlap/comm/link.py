@@ -7,9 +7,11 @@ import torch
 
 from overlap import _C
 from overlap.comm.faults import shared_roster
-from overlap.comm.memory import SharedBuffer, allocate
+from overlap.comm.heap import allocate_from_heap
+from overlap.comm.memory import SharedBuffer, allocate_on_gpu, allocate_on_host
 from overlap.comm.operation import Operation
 from overlap.comm.team import Resource, Team
+from overlap.comm.topology import HOST, NVSHMEM, memory_kind
 from overlap.errors import WorkspaceError
 from overlap.plan.matrix import ABSOLUTE, Matrix, round_up
 from overlap.plan.program import Builder, PlanCache, Program, is_capturing
@@ -32,13 +34,19 @@ def flag_kernels(device: torch.device) -> tuple[_C.Kernel, _C.Kernel]:
     return loader.load(device, flags.TAKE), loader.load(device, flags.FINISH)
 
 
+def allocate(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
+    if (kind := memory_kind(device)) == HOST:
+        return allocate_on_host(team, nbytes)
+    return (allocate_from_heap if kind == NVSHMEM else allocate_on_gpu)(team, device, nbytes)
+
+
 class Link(Resource):
     def __init__(self, team: Team, device: torch.device) -> None:
         super().__init__(team, device)
         refuse_growth_in_graph(device)
         self.slot_bytes = 0
         self.plans: PlanCache[Program] = PlanCache()  # They hold the inbox's addresses.
-        self._inbox = SharedBuffer([], None)
+        self._control = self._inbox = SharedBuffer([], None)
         self._captured: dict[int, SharedBuffer] = {}
         self.transport = self._connect()
         self.transport.reset()
@@ -101,11 +109,14 @@ class Link(Resource):
         refuse_growth_in_graph(self.device)
         self._agree_to_grow(slot_bytes)
         wanted = round_up(max(slot_bytes, self.slot_bytes * 3 // 2, 1), SLOT_ALIGNMENT)
+        old = None if self.slot_bytes in self._captured else self._inbox
         self._inbox, self.slot_bytes = self._allocate_inbox(wanted), wanted
         self.plans.clear()
         self.synchronize()
         self.transport.store(self.routes, [*map(self.destination, range(self.team.size))])
         self._meet()
+        if old and old.give_back:
+            old.give_back()
 
     def _agree_to_grow(self, slot_bytes: int) -> None:
         """An empty round of the ring. A rank that is in another call faults instead of hanging."""
@@ -137,8 +148,19 @@ class Link(Resource):
         self._roster.set_timeout(seconds)
         self.transport.set_timeout(round(min(max(seconds * 1000, 1), _LONGEST_TIMEOUT_MS)))
 
+    def close(self) -> None:
+        if self._control.give_back:
+            self.team.exchange("closing the ring")
+            inboxes = self._captured | {self.slot_bytes: self._inbox}
+            for buffer in (self._control, *inboxes.values()):
+                if buffer.give_back:
+                    buffer.give_back()
+        self.abandon()
+
     def abandon(self) -> None:
+        """Frees memory now. An error's traceback may keep the link until a capture collects it."""
         self.synchronize()
+        del self.plans, self.transport, self._roster, self._control, self._inbox, self._captured
 
 
 def link_of(team: Team, device: torch.device) -> Link:

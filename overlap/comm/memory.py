@@ -1,4 +1,4 @@
-"""Buffers that every rank of a team can write to."""
+"""Buffers that every rank of a team can write to. Allocation fails on all ranks or on none."""
 
 import ctypes
 import mmap
@@ -27,13 +27,8 @@ _HEADROOM = 2**23  # Drivers round up, and need some memory themselves.
 class SharedBuffer(NamedTuple):
     addresses: list[int]  # Of each rank's buffer, as this process maps it.
     owner: object  # Dropping it unmaps them; no peer is involved.
-
-
-def allocate(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
-    """Collective. Fails on every rank or on none."""
-    if device.type == "cuda":
-        return _allocate_on_gpu(team, device, nbytes)
-    return allocate_on_host(team, nbytes)
+    # Set where memory is reused instead, which is safe only once no peer can write to it.
+    give_back: Callable[[], None] | None = None
 
 
 def together[Value](team: Team, what: str, attempt: Callable[[], Value]) -> Value:
@@ -116,7 +111,7 @@ class _LockstepStore(dist.Store):
         return 0
 
 
-def _allocate_on_gpu(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
+def allocate_on_gpu(team: Team, device: torch.device, nbytes: int) -> SharedBuffer:
     def allocate_here() -> torch.Tensor:
         make_room(device, nbytes)
         return _SymmetricMemory.empty_strided_p2p((nbytes,), (1,), torch.uint8, device)

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch._C._distributed_c10d import _SymmetricMemory
 
 from overlap import _C
 from overlap.comm.team import Team
 from overlap.hardware import Hardware, hardware_of
 
 SHARED_GPU_REMEDY = "give each rank its own GPU, or start the ranks with launch/share-gpu"
+HOST, CUDA, NVSHMEM = "host", "CUDA", "NVSHMEM"
 
 
 class Place(NamedTuple):
@@ -25,12 +27,19 @@ class Place(NamedTuple):
     gpu_index: int | None = None
     reachable_gpus: Sequence[str] = ()
     may_map_shared_gpu: bool = False
+    memory: str = HOST
+
+
+def memory_kind(device: torch.device) -> str:
+    """On a GPU, the backend of torch's symmetric memory, of which a process has one."""
+    return _SymmetricMemory.get_backend(device) or "none" if device.type == "cuda" else HOST
 
 
 def _here(device: torch.device) -> Place:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    system = f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
-    host, hardware = socket.gethostname(), hardware_of(device)
+    # Ranks that NCCL is told to see as apart are apart for us too.
+    host, hardware = os.environ.get("NCCL_HOSTID") or socket.gethostname(), hardware_of(device)
+    system = f"{host} {boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
     if device.type != "cuda":
         return Place(host, system, hardware)
     count, index = torch.cuda.device_count(), device.index
@@ -41,7 +50,9 @@ def _here(device: torch.device) -> Place:
         if peer == index or torch.cuda.can_device_access_peer(index, peer)
     ]
     allowed = os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1"
-    return Place(host, system, hardware, gpus[index], index, reachable, allowed)
+    return Place(
+        host, system, hardware, gpus[index], index, reachable, allowed, memory_kind(device)
+    )
 
 
 def places(team: Team, device: torch.device) -> list[Place]:
@@ -77,6 +88,11 @@ def mapping_refusal(ranks: list[Place]) -> str | None:
                     f"group rank {rank} has no peer access to the GPU of group rank {peer}. "
                     "CUDA_VISIBLE_DEVICES must list all of the group's GPUs"
                 )
+    if (kinds := {place.memory for place in ranks}) not in ({HOST}, {CUDA}, {NVSHMEM}):
+        return (
+            f"torch's symmetric memory must have the backend {CUDA} on all ranks, or {NVSHMEM} on "
+            f"all; they have {', '.join(sorted(kinds))}"
+        )
     indices = [place.gpu_index for place in ranks if place.gpu]
     if len(set(indices)) < len(indices) and not all(place.may_map_shared_gpu for place in ranks):
         return f"several ranks use one GPU index: {SHARED_GPU_REMEDY}"

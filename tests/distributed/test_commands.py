@@ -1,11 +1,14 @@
 """The commands, as a user starts them. They run on the CPU even where there is a GPU."""
 
+import html
 import json
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+import torch
 
 from overlap.bench.reports import report_of
 from overlap.check.precisions import PRECISIONS
@@ -26,7 +29,7 @@ def test_info_under_torchrun(tmp_path):
     assert done.stdout.count("cublasmp  no: it runs on CUDA tensors") == 1
     (report,) = json.loads(path.read_text())["runs"]
     assert report["backends"]["ring"] == "available"
-    assert list(report["topology"]) == ["rig", "rank 0", "rank 1"]
+    assert list(report["topology"]) == ["rig", "memory", "rank 0", "rank 1"]
 
 
 def test_check_selects_by_name_and_fails_on_a_required_skip(tmp_path):
@@ -34,7 +37,7 @@ def test_check_selects_by_name_and_fails_on_a_required_skip(tmp_path):
     assert done.returncode == 1
     assert "FAILED rs-cublasmp-fp32" in done.stdout
     statuses = {(case["name"].split("-")[1], case["status"]) for case in report["cases"]}
-    statuses = {each for each in statuses if not each[0].startswith("fused")}
+    statuses = {(name.partition("_")[0], s) for name, s in statuses if not name.startswith("fused")}
     assert statuses - {("auto", "passed")} == {
         ("ring", "passed"),
         ("torch", "passed"),
@@ -60,7 +63,7 @@ def test_bench_times_every_precision_for_each_rank_count(tmp_path):
     assert sent == {"bf16": 24 * 128, "fp8": 24 * 64, "mxfp8": 24 * 66}
     assert (records["rs", "bf16"]["emulated"], records["rs", "mxfp8"]["emulated"]) == (
         [],
-        ["auto", "ring", "torch"],
+        ["auto", "ring", "torch", "torch pipelined"],
     )
 
 
@@ -111,6 +114,10 @@ def test_training_saves_no_more_than_megatron_and_less_than_dtensor(tmp_path):
         (["bench", "--training", "--nproc", "3"], "3 ranks cannot share the 8 key heads of tiny"),
         (["bench", "--training", "--scaling", "bf16_e4m3"], "--training takes presets"),
         (["check", "--json", "/no/such/folder/report.json"], "a folder that exists"),
+        (["report", "/no/such/folder/report.html"], "a folder that exists"),
+        (["report", "--nproc", "2", "4"], "one --nproc"),
+        (["bench", "--trace", "t.json", "--nproc", "2", "4"], "--trace takes one"),
+        (["check", "--memory", "nvshmem"], "is GPU memory"),
     ],
 )
 def test_bad_options_are_named_before_any_worker_starts(arguments, message, capsys, monkeypatch):
@@ -118,6 +125,52 @@ def test_bad_options_are_named_before_any_worker_starts(arguments, message, caps
     with pytest.raises(SystemExit) as stop:
         main([*arguments, "--device=cpu"])
     assert message in capsys.readouterr().err + str(stop.value)
+
+
+def test_the_trace_has_each_contenders_calls(tmp_path):
+    path = tmp_path / "trace.json"
+    options = [
+        "--shape=48x32x64",
+        "--op=ag",
+        "--only",
+        "ring",
+        "torch pipelined",
+        f"--trace={path}",
+    ]
+    done, _ = command(tmp_path, "bench", *options)
+    assert done.returncode == 0, done.stdout
+    events = json.loads(path.read_text())["traceEvents"]
+
+    def within(name):
+        outer = next(event for event in events if event.get("name") == name)
+        inside = (e for e in events if 0 <= e.get("ts", 0) - outer["ts"] < outer["dur"])
+        return Counter(event["name"] for event in inside)
+
+    assert within("AG 48×32×64 bf16")["ring, eager"] == 2
+    assert within("ring, eager")["overlap.all_gather_gemm"] == 8
+    assert within("torch pipelined, eager")["gloo:all_gather"] == 8 * 4
+
+
+def test_the_report_stands_alone_and_says_what_failed(tmp_path):
+    path = tmp_path / "page.html"
+    options = ["-krs-*-fp32-*ragged", "--require=cublasmp", "--shape=48x32x64", "--rounds=1"]
+    host = {"NCCL_HOSTID": "<script>"}
+    done = run(1, "-m", "overlap", "report", path, "--device=cpu", *options, **host)
+    assert done.returncode == 1, done.stdout
+    page = path.read_text()
+    for text in ("Failed: Check.", "rank 1    &lt;script&gt;", "FAILED rs-cublasmp", "48×32×64"):
+        assert text in page
+    assert "<script>" not in page
+    assert {source[:14] for source in re.findall('(?:src|href)="(.*?)"', page)} == {
+        "data:image/png"
+    }
+    results = json.loads(html.unescape(re.findall("<pre>(.*?)</pre>", page, re.S)[-1]))
+    assert results["Machine"]["versions"]["torch"] == torch.__version__
+    assert {each["precision"] for each in results["Comparison"]["records"]} == {
+        "bf16",
+        "fp8",
+        "mxfp8",
+    }
 
 
 def test_the_readme_example_runs(tmp_path):

@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 import overlap
 from overlap.check.stage import LINKED, OPERATIONS, Stage
-from overlap.workers import World, captured, local_device
+from overlap.launchers import local_device
+from overlap.workers import World, captured
 from tests.distributed.ranks import ON_GPU, ROOT, WITH_FUSED, run
 
 MODULE = "tests.distributed.test_deaths"
@@ -42,7 +43,7 @@ def start(ranks, role, *before, **options):
 
 def join(kind=None):
     faulthandler.dump_traceback_later(60 if ON_GPU else 300, exit=True)
-    device = local_device(kind)
+    device = local_device(kind, int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     return Stage(World(dist.get_rank(), dist.get_world_size(), device), dist.group.WORLD)
 

@@ -7,7 +7,8 @@ import torch.distributed as dist
 
 import overlap
 from overlap.check.stage import Stage
-from overlap.workers import World, local_device
+from overlap.launchers import local_device
+from overlap.workers import World
 from tests.distributed.ranks import torchrun
 
 
@@ -29,7 +30,8 @@ def use_a_new_group(device, store):
 
 
 if __name__ == "__main__":
+    device = local_device(None, int(os.environ["LOCAL_RANK"]))
     store, _, _ = next(dist.rendezvous("env://"))
-    use_a_new_group(local_device(None), dist.PrefixStore("first", store))
+    use_a_new_group(device, dist.PrefixStore("first", store))
     dist.destroy_process_group()
-    use_a_new_group(local_device(None), dist.PrefixStore("second", store))
+    use_a_new_group(device, dist.PrefixStore("second", store))

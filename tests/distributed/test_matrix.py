@@ -60,3 +60,15 @@ def test_case(launch, ranks, name):
     if outcome["status"] == "skipped" and ("-cublasmp" in name or "-fused_" in name):
         pytest.skip(outcome["detail"])
     assert outcome["status"] == "passed", outcome["detail"]
+
+
+@pytest.mark.full
+def test_on_nvshmems_heap(tmp_path):
+    path = tmp_path / "report.json"
+    options = ["--require=ring", f"--json={path}"]
+    done = torchrun(3, "-m", "--", "tests.heaps", "overlap", "check", *options)
+    assert done.returncode == 0, done.stdout[-3000:]
+    (report,) = json.loads(path.read_text())["runs"]
+    assert report["memory"] == "NVSHMEM"
+    passed = [case["name"] for case in report["cases"] if case["status"] == "passed"]
+    assert any("-subgroup-" in name for name in passed)

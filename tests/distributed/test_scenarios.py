@@ -15,7 +15,9 @@ LAUNCHES = {
     ("megatron_core",): 3,
     ("fsdp",): 4,
     ("fusion",): 3,
+    ("nvshmem",): 4,
 }
+RUNNERS = {("fusion",): WITH_FUSED, ("nvshmem",): ("tests.heaps",)}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +32,7 @@ def launch(tmp_path_factory, request):
     def outcomes(modules):
         path = tmp_path_factory.mktemp("scenarios") / "outcomes.json"
         names = [name for name in scenarios_in(*modules) if name in selected]
-        module = [*(WITH_FUSED if "fusion" in modules else ()), "tests.distributed.scenario"]
+        module = [*RUNNERS.get(modules, ()), "tests.distributed.scenario"]
         done = torchrun(LAUNCHES[modules], "-m", *module, path, *names)
         return json.loads(path.read_text()) if path.exists() else {}, done.stdout[-5000:]
 

@@ -55,7 +55,7 @@ def test_tune_saves_the_fastest_of_each_race(tuning):
     fastest = []
     for record in report["records"]:
         times = record["microseconds"]
-        assert set(times) == {"auto", "ring 1", "ring 2", "torch"}
+        assert set(times) == {"auto", "ring 1", "ring 2", "torch 1", "torch 2", "torch 4"}
         fastest.append((record["k"], record["n"], min(set(times) - {"auto"}, key=times.get)))
     saved = [(kind.k, *kind.widths, to_text(rows[32])) for kind, rows in section.winners.items()]
     assert len(saved) == 8 and sorted(saved) == sorted(fastest)

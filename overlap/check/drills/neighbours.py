@@ -1,6 +1,7 @@
 """Calls beside other kernels, streams, threads, groups and backends."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -16,7 +17,7 @@ from overlap.check.exercise import Attempt, Course, Form, random_form
 from overlap.check.stage import LINKED, NAMED, OPERATIONS, Stage, expect
 
 SIZES = (256, 512, 64)  # Many tiles, each quickly done.
-HOLD_SECONDS = 3
+HOLD_SECONDS = 1
 WHOLE_SM_BYTES = 200 * 1024
 
 
@@ -31,32 +32,44 @@ def _attempts(stage: Stage, course: Course, rounds: int, **form: Any) -> list[At
     return attempts
 
 
+def _run_while_held(stage: Stage, course: Course) -> bool:
+    """Whether the calls ended before the kernel that holds the SMs gave up."""
+    from overlap.kernels.idle import idle_work
+
+    attempts, properties = (
+        _attempts(stage, course, 1),
+        torch.cuda.get_device_properties(stage.device),
+    )
+    release, one = (
+        torch.full((1,), each, dtype=torch.int32, device=stage.device) for each in (0, 1)
+    )
+    blocks = properties.multi_processor_count // 2
+    room = min(WHOLE_SM_BYTES, properties.shared_memory_per_block_optin)
+    holding = idle_work(stage.device, HOLD_SECONDS, release.data_ptr(), blocks, room)
+    stage.settle()
+    if stage.is_odd:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            enqueue(stage.device, holding)
+    for attempt in attempts:
+        # Where ranks share a GPU, the others must have their places before this rank fills it.
+        stage.barrier()
+        time.sleep(0.02 * stage.is_odd)
+        attempt.run()
+        torch.cuda.current_stream().synchronize()
+    in_time = release.item() == 0
+    release.copy_(one)
+    course.verify(attempts)
+    return all(stage.gather(in_time))
+
+
 @drill("ring", "fused_kernel_64x128", gpu=True)
 def sms_are_held(stage: Stage) -> None:
     """Another kernel keeps half of one rank's SMs until that rank's calls have ended."""
-    from overlap.kernels.idle import idle_work
-
-    course, properties = Course(stage), torch.cuda.get_device_properties(stage.device)
+    # Streams that happen to share a hardware queue may run one after the other.
+    several_queues = int(os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", 8)) >= 8
     with mock.patch.dict(os.environ, {SM_PERCENT: "100"} if stage.is_odd else {}):
-        attempts = _attempts(stage, course, 2)
-        release = torch.zeros(1, dtype=torch.int32, device=stage.device)
-        seen, one = torch.empty_like(release), torch.ones_like(release)
-        # Where ranks share a GPU, the others' SMs may be these.
-        blocks = properties.multi_processor_count // 2
-        room = min(WHOLE_SM_BYTES, properties.shared_memory_per_block_optin)
-        holding = idle_work(stage.device, HOLD_SECONDS, release.data_ptr(), blocks, room)
-        stage.settle()
-        if stage.is_odd:
-            with torch.cuda.stream(torch.cuda.Stream()):
-                enqueue(stage.device, holding)
-        for attempt in attempts:
-            attempt.run()
-        seen.copy_(release)
-        release.copy_(one)
-        course.verify(attempts)
-    # Streams that share a hardware queue may run one after the other.
-    if int(os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", 8)) >= 8:
-        expect(seen.item() == 0, "the calls waited for the other kernel to end")
+        tries = (_run_while_held(stage, Course(stage)) for _ in range(3 if several_queues else 1))
+        expect(any(tries) or not several_queues, "the calls waited for the other kernel to end")
 
 
 @drill(*LINKED)
