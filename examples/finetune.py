@@ -6,7 +6,6 @@ SmolLM2-135M has 3 key-value heads, so it takes 1 or 3 ranks.
 """
 
 import argparse
-import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -30,10 +29,7 @@ parser.add_argument("--scaling", choices=("fp8", "mxfp8"))
 parser.add_argument("--save", type=Path, help="a folder for the unsharded model")
 arguments = parser.parse_args()
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-if device == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-dist.init_process_group("nccl" if device == "cuda" else "gloo")
+device = overlap.init().type
 mesh = init_device_mesh(device, (dist.get_world_size(),))
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)

@@ -3,7 +3,6 @@
 torchrun --nproc-per-node 2 examples/megatron_gpt.py
 """
 
-import os
 from pydoc_data.topics import topics
 
 import torch
@@ -23,12 +22,9 @@ import overlap
 
 STEPS, BATCH, LENGTH = 20, 4, 64
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-if device == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-else:
+device = overlap.init().type
+if device == "cpu":
     overlap.megatron.allow_cpu()
-dist.init_process_group("nccl" if device == "cuda" else "gloo")
 parallel_state.initialize_model_parallel(dist.get_world_size())
 torch.manual_seed(0)
 if device == "cuda":

@@ -35,6 +35,7 @@ def wheels(tmp_path_factory):
 def compile_check(*sites, flags=()):
     """Headers are looked for in the order of `sites`."""
     folders = [folder for site in sites for folder in sorted(site.glob("nvidia/**/include"))]
+    folders = [folder for folder in folders if "include" not in folder.parent.parts]
     if missing := [h for h in HEADERS if not any((folder / h).exists() for folder in folders)]:
         pytest.skip(f"the installed wheels lack {', '.join(missing)}")
     includes = [f"-isystem{folder}" for folder in folders]
@@ -76,4 +77,4 @@ def test_the_cuda_12_libraries_export_what_we_bind(wheels, header, library, requ
     (path,) = wheels(*requirements).glob(f"nvidia/**/lib{library}.so.*")
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
     assert len(bound) > 5
-    assert not set(bound) - set(re.findall(r" T (\w+)", symbols))
+    assert not set(bound) - set(re.findall(r" [TW] (\w+)", symbols))

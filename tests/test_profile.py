@@ -70,7 +70,9 @@ def test_format_1_keeps_its_meaning():
 def test_what_is_written_is_format_1(path):
     for section in read(FORMAT_1):
         merge(path, *section)
-    assert json.loads(path.read_text()) == json.loads(FORMAT_1.read_text())
+    # The sample leaves out an option, which takes its default.
+    expected = FORMAT_1.read_text().replace('"name": "torch"', '"name": "torch", "chunks": "auto"')
+    assert json.loads(path.read_text()) == json.loads(expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

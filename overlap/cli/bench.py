@@ -173,7 +173,7 @@ def _multiply(arguments: argparse.Namespace, world: World) -> Iterator[list[Reco
     runs = list(itertools.product(arguments.scaling, shapes_for(arguments, world.size, [])))
     skipped = left_out(arguments.skip, arguments.only)
     for precision, shape in progress(runs, len(runs), "Timing", world.rank == 0):
-        with named_range(f"{shape.operation.upper()} {shape} {precision}"):
+        with named_range(f"{shape.operation} {shape.m}x{shape.n}x{shape.k} {precision}"):
             records = Comparison(world, shape, precision).run(
                 arguments.rounds, skipped, arguments.modes
             )

@@ -41,7 +41,7 @@ def _here(device: torch.device) -> Place:
     host, hardware = os.environ.get("NCCL_HOSTID") or socket.gethostname(), hardware_of(device)
     system = f"{host} {boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
     if device.type != "cuda":
-        return Place(host, system, hardware)
+        return Place(host, system, hardware, memory=memory_kind(device))
     count, index = torch.cuda.device_count(), device.index
     gpus = [str(torch.cuda.get_device_properties(each).uuid) for each in range(count)]
     reachable = [

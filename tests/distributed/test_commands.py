@@ -146,7 +146,7 @@ def test_the_trace_has_each_contenders_calls(tmp_path):
         inside = (e for e in events if 0 <= e.get("ts", 0) - outer["ts"] < outer["dur"])
         return Counter(event["name"] for event in inside)
 
-    assert within("AG 48×32×64 bf16")["ring, eager"] == 2
+    assert within("ag 48x32x64 bf16")["ring, eager"] == 2
     assert within("ring, eager")["overlap.all_gather_gemm"] == 8
     assert within("torch pipelined, eager")["gloo:all_gather"] == 8 * 4
 

@@ -94,6 +94,7 @@ def launch_and_lose_a_rank():
     print("exits", [worker.wait() for worker in start(4, "lose_a_rank", *WITH_FUSED)])
 
 
+@pytest.mark.full
 def test_survivors_name_a_dead_rank_and_go_on():
     done = run(4, "-m", MODULE, "launch_and_lose_a_rank")
     assert f"exits [0, 0, {-signal.SIGKILL}, 0]" in done.stdout, done.stdout[-5000:]

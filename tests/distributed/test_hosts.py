@@ -64,6 +64,7 @@ def assert_all_passed(path):
     assert json.loads(path.read_text()) == {name: [None] * 4 for name in SCENARIOS}
 
 
+@pytest.mark.full
 def test_scenarios_across_network_namespaces(tmp_path):
     path = tmp_path / "outcomes.json"
     on_two_hosts(tmp_path, "-m", "tests.distributed.scenario", path, *SCENARIOS)
