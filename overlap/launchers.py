@@ -96,7 +96,8 @@ def init(device: str | None = None, timeout: float | timedelta | None = None) ->
     Without a launcher the group has one rank. If the group exists, this changes nothing.
     """
     if dist.is_initialized():
-        return local_device(device, torch.cuda.current_device() if torch.cuda.is_available() else 0)
+        on_gpu = device != "cpu" and torch.cuda.is_available()
+        return local_device(device, torch.cuda.current_device() if on_gpu else 0)
     timeout = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
     found = launcher()
     rank, size, local_rank, store = _SEATS[found](timeout or dist.constants.default_pg_timeout)

@@ -11,6 +11,7 @@ from overlap.backends.profile import ProfileWarning, ignore_profile, tuned
 from overlap.backends.profile_file import Kind, ProfileError, merge, profile_path, read
 from overlap.backends.profile_machine import Machine, Rig, versions_that_matter
 from overlap.cli.main import main
+from overlap.cli.tune import CANDIDATES
 from overlap.comm.operation import Operation
 from overlap.comm.team import Team
 from overlap.formats import E4M3, E5M2, Format
@@ -73,6 +74,12 @@ def test_what_is_written_is_format_1(path):
     # The sample leaves out an option, which takes its default.
     expected = FORMAT_1.read_text().replace('"name": "torch"', '"name": "torch", "chunks": "auto"')
     assert json.loads(path.read_text()) == json.loads(expected)
+
+
+def test_whatever_tune_may_choose_is_read_back(path):
+    winners = {GATHER: dict(enumerate(CANDIDATES.values(), 1))}
+    merge(path, HERE, winners)
+    assert read(path) == [(HERE, winners)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

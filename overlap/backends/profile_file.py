@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import platformdirs
 import torch
@@ -87,12 +87,14 @@ _TYPE_WORDS = {
 }
 
 
-def _check_type(name: str, value: Any, expected: type) -> None:
-    if type(value) is not expected or (type(value) is int and value < 1):
-        raise ValueError(f"{name} is {json.dumps(value):.40}, not {_TYPE_WORDS[expected]}")
+def _check_type(name: str, value: Any, expected: Any) -> None:
+    kinds = get_args(expected) or (expected,)
+    if type(value) not in kinds or (type(value) is int and value < 1):
+        wanted = " or ".join(_TYPE_WORDS[kind] for kind in kinds)
+        raise ValueError(f"{name} is {json.dumps(value):.40}, not {wanted}")
 
 
-def _object(record: Any, /, **types: type) -> list[Any]:
+def _object(record: Any, /, **types: Any) -> list[Any]:
     """Its values. An unknown field is an error, since writing the file again would lose it."""
     _check_type("it", record, dict)
     if unknown := sorted(record.keys() - types.keys()):
@@ -123,7 +125,7 @@ def _each[Value](what: str, records: list[Any], parse: Callable[[Any], Value]) -
 def _parse_backend(record: dict[str, Any]) -> Options:
     default = _named("backend", record.get("name"), BACKENDS)
     # Options that a later release adds take their defaults in an older profile.
-    types = {each.name: type(getattr(default, each.name)) for each in fields(default)}
+    types = {each.name: each.type for each in fields(default)}
     _, *values = _object(asdict(default) | record, name=str, **types)
     return type(default)(*values)
 

@@ -1,5 +1,6 @@
 """Scenarios for groups and their workspace. `overlap check -k fault-` has most of this kind."""
 
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -74,3 +75,13 @@ def a_choice_rests_on_what_all_ranks_hardware_can_do(me):
     with mock.patch.object(topology, "hardware_of", lambda _: older if me.rank else hardware.CPU):
         found = topology.common_hardware(topology.places(team_of(None), me.device))
     assert found == older._replace(casts_fp8=False)
+
+
+def on_gloo_an_absent_rank_is_torchs_own_error(me):
+    group = torch.distributed.new_group(timeout=timedelta(seconds=2), backend="gloo")
+    me.barrier()
+    if me.rank != 2:
+        with pytest.raises(RuntimeError, match=r"Timed out|closed") as raised:
+            overlap.gemm_all_reduce(*torch.ones(2, 4, 4), group=group, backend="torch")
+        assert not isinstance(raised.value, overlap.OverlapError)
+    me.barrier()
