@@ -5,7 +5,7 @@ from typing import Any
 
 from overlap import nn
 from overlap.backends.choice import Explanation
-from overlap.backends.profile import ProfileWarning
+from overlap.backends.tuning.profile import ProfileWarning
 from overlap.control import close, configure, explain, reserve, synchronize
 from overlap.errors import LibraryError, OverlapError, PeerError, UnsupportedError, WorkspaceError
 from overlap.launchers import init

@@ -20,7 +20,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from overlap import _C
-from overlap.backends import fused, fused_steps, solo
+from overlap.backends import solo
+from overlap.backends.fused import backend as fused
+from overlap.backends.fused import steps as fused_steps
 from overlap.backends.linked import LinkedBackend
 from overlap.kernels import loader, signals, tma
 

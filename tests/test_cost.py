@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from overlap.backends.cost import Form, Machine, estimates, method_for, whole_route
-from overlap.backends.fused_steps import SM_PERCENT, Room, room_on
+from overlap.backends.fused.steps import SM_PERCENT, Room, room_on
 from overlap.comm.operation import Operation
 from overlap.formats import E4M3, Format
 from overlap.matmul.route import Recipe

@@ -17,8 +17,8 @@ from overlap.plan.program import Builder
 
 pytest.importorskip("triton", reason="this build of torch has no Triton")
 
-from overlap.backends import fused_launch
-from overlap.backends.fused_steps import Gemm, Room, Total
+from overlap.backends.fused import launch as fused_launch
+from overlap.backends.fused.steps import Gemm, Room, Total
 from overlap.kernels import cast_blocks, cast_tensor, codec, flags, loader
 from overlap.kernels.tma import Tiled
 from overlap.matmul import cuda

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import overlap
 from overlap import hardware
-from overlap.backends import cublasmp
+from overlap.backends.cublasmp import backend as cublasmp
 from overlap.comm.team import TEAMS, Team
 from overlap.formats import E4M3, E5M2
 from overlap.matmul.cublaslt import product_work

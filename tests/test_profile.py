@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from overlap.backends.profile import ProfileWarning, ignore_profile, tuned
-from overlap.backends.profile_file import Kind, ProfileError, merge, profile_path, read
-from overlap.backends.profile_machine import Machine, Rig, versions_that_matter
+from overlap.backends.tuning.file import Kind, ProfileError, merge, profile_path, read
+from overlap.backends.tuning.machine import Machine, Rig, versions_that_matter
+from overlap.backends.tuning.profile import ProfileWarning, ignore_profile, tuned
 from overlap.cli.main import main
 from overlap.cli.tune import CANDIDATES
 from overlap.comm.operation import Operation
@@ -26,7 +26,7 @@ HERE = Machine(Rig("CPU", 2, 1, False), versions_that_matter(CPU))
 GATHER = Kind(Operation.ALL_GATHER, BF16, BF16, torch.bfloat16, 4096, (768,))
 PROBLEM = Problem(Operation.ALL_GATHER, Recipe(BF16, BF16), torch.bfloat16, 50, 4096, (768,))
 
-pytestmark = pytest.mark.filterwarnings("error::overlap.backends.profile.ProfileWarning")
+pytestmark = pytest.mark.filterwarnings("error::overlap.backends.tuning.profile.ProfileWarning")
 
 
 class Twins(Team):

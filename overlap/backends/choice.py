@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from overlap.backends.base import Backend
 from overlap.backends.cost import Form, estimates, machine_of, method_for, route_on
-from overlap.backends.cublasmp import CublasMpBackend
-from overlap.backends.fused import FusedBackend
+from overlap.backends.cublasmp.backend import CublasMpBackend
+from overlap.backends.fused.backend import FusedBackend
 from overlap.backends.on_torch import TorchBackend
-from overlap.backends.profile import tuned
 from overlap.backends.ring import RingBackend
 from overlap.backends.solo import SoloBackend
+from overlap.backends.tuning.profile import tuned
 from overlap.comm.team import Team
 from overlap.comm.topology import common_hardware, places
 from overlap.errors import UnsupportedError

@@ -7,7 +7,7 @@ from torch import Tensor
 from overlap import _C
 from overlap.backends.base import Backend, Call, Result, Shard, Task, gather_operand
 from overlap.backends.cost import fits_persistent
-from overlap.backends.fused_steps import Gemm, room_on
+from overlap.backends.fused.steps import Gemm, room_on
 from overlap.matmul import local
 from overlap.matmul.operand import Operand, next_operand
 from overlap.matmul.planner import Planner
@@ -40,7 +40,7 @@ class SoloBackend(Backend[object]):
         bias: Tensor | None,
     ) -> None:
         def plan(builder: Builder) -> list[_C.Work]:
-            from overlap.backends.fused_launch import Launcher  # Triton is slow to import.
+            from overlap.backends.fused.launch import Launcher  # Triton is slow to import.
 
             planner, target = Planner(builder, route), builder.matrix()
             left, right = (planner.prepare_for_tma(next_operand(builder)) for _ in range(2))

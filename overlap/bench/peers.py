@@ -11,7 +11,7 @@ from torch._C._autograd import DeviceType
 from torch._C._distributed_c10d import _SymmetricMemory
 
 from overlap.backends.choice import backend_for, refusal
-from overlap.backends.cublasmp import CublasMpBackend
+from overlap.backends.cublasmp.backend import CublasMpBackend
 from overlap.bench.contenders import Unavailable
 from overlap.bench.shapes import Shape
 from overlap.bench.timer import Work

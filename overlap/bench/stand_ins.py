@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from overlap import _C
-from overlap.backends.profile import ignore_profile
+from overlap.backends.tuning.profile import ignore_profile
 from overlap.comm.faults import ENTRY_BYTES, Roster
 from overlap.comm.link import Link
 from overlap.comm.memory import SharedBuffer

@@ -5,12 +5,10 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import overlap
 from overlap.bench import contest, fused_gemm, kernels, plots, reports, slow_link, training
@@ -18,6 +16,7 @@ from overlap.bench.columns import NAMES, left_out
 from overlap.bench.comparison import MODES, Comparison
 from overlap.bench.contenders import Record
 from overlap.bench.shapes import MODELS, WIDENED, Model, Shape
+from overlap.bench.timeline import recorded
 from overlap.check.precisions import PRECISIONS
 from overlap.cli.common import Report, check_new_file, positive, progress, rig_of
 from overlap.cli.info import versions
@@ -137,6 +136,18 @@ def _models_for(arguments: argparse.Namespace, ranks: int) -> dict[str, Model]:
     return models
 
 
+def _prepare_trace(arguments: argparse.Namespace) -> None:
+    if not arguments.trace:
+        return
+    check_new_file(arguments.trace)
+    if len(arguments.nproc or ()) > 1 or arguments.saved:
+        raise overlap.OverlapError("--trace takes one --nproc, and no --from")
+    arguments.rounds = 1
+    if arguments.training is not None:
+        # The check that async-TP has fused anything needs the profiler for itself.
+        arguments.skip = [*arguments.skip, "async-TP"]
+
+
 def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
     """Of a comparison. It also fills in the default preset."""
     on_gpu = arguments.device != "cpu" and torch.cuda.is_available()
@@ -153,10 +164,7 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
             raise overlap.OverlapError("--training has only the mode eager, and no --plot")
         if left_out(arguments.skip, arguments.only) >= {*training.OURS, *training.PEERS}:
             raise overlap.OverlapError("--skip and --only leave --training nothing to time")
-    if arguments.trace:
-        check_new_file(arguments.trace)
-        if len(arguments.nproc or ()) > 1:
-            raise overlap.OverlapError("--trace takes one --nproc")
+    _prepare_trace(arguments)
     if arguments.plot:
         plots.prepare(arguments.plot)
 
@@ -180,32 +188,13 @@ def _multiply(arguments: argparse.Namespace, world: World) -> Iterator[list[Reco
         yield records
 
 
-@contextmanager
-def _traced(arguments: argparse.Namespace, device: torch.device, leads: bool) -> Iterator[None]:
-    if arguments.trace:
-        # The check that async-TP has fused anything needs the profiler for itself.
-        arguments.rounds, arguments.skip = (
-            1,
-            [*arguments.skip, *["async-TP"] * (arguments.training is not None)],
-        )
-    if not arguments.trace or not leads:
-        yield
-        return
-    check_new_file(arguments.trace)
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
-    with profile(activities=activities) as timeline:
-        yield
-    timeline.export_chrome_trace(str(arguments.trace))
-    print(f"The timeline is in {arguments.trace}. The profiler has slowed the calls timed below.")
-
-
 def _compare(arguments: argparse.Namespace) -> Report:
     with joined(arguments.device) as world:
         overlap.configure(timeout=60)
         check_arguments(arguments, world.size)
         kind = "comparison" if arguments.training is None else "training"
         run = reports.Run(kind, rig_of(world), world, arguments.json, arguments.plot)
-        with _traced(arguments, world.device, world.rank == 0):
+        with recorded(None if world.rank else arguments.trace, world.device):
             for records in (_multiply if kind == "comparison" else _train)(arguments, world):
                 run.add(records)
         report = run.finish(arguments.nproc or [])
@@ -239,7 +228,7 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
         mlps = {"widened": WIDENED, "one-way": WIDENED, "scaled": real[1::2]}
         runs = [partial(slow_link.run_mlp, device, mlps[form], form) for form in forms]
     skipped = left_out(arguments.skip, arguments.only)
-    with _traced(arguments, device, True):
+    with recorded(arguments.trace, device):
         records = [
             record
             for run in progress(runs, len(runs), "Timing")
@@ -252,7 +241,7 @@ def _slow_link(arguments: argparse.Namespace, device: torch.device) -> Report:
 
 def _kernels(arguments: argparse.Namespace, device: torch.device) -> Report:
     groups = kernels.groups(arguments.kernels or kernels.DEFAULT_GROUPS)
-    with fused_gemm.group_of_one(), _traced(arguments, device, True):
+    with fused_gemm.group_of_one(), recorded(arguments.trace, device):
         records = [
             record
             for contests in progress(groups, len(groups), "Timing")
@@ -263,8 +252,7 @@ def _kernels(arguments: argparse.Namespace, device: torch.device) -> Report:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    if arguments.saved and arguments.trace:
-        raise overlap.OverlapError("--from runs nothing for --trace to record")
+    _prepare_trace(arguments)
     if arguments.saved:
         return {"ok": True, "merged": reports.review(arguments.saved, arguments.plot)}
     if compares(arguments):

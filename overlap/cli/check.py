@@ -74,7 +74,7 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
 
 
 def _depends_on_memory(case: AnyCase) -> bool:
-    """But for the drill that fills the GPU, since a heap may grow without needing more of it."""
+    # That drill pretends that the GPU is full, which a heap with room left would not notice.
     if isinstance(case, CastCase) or "-out_of_memory-" in case.name:
         return False
     return case.backend.startswith(LINKED)
@@ -119,10 +119,8 @@ def run(arguments: argparse.Namespace) -> Report:
             if leads and outcome.status == "failed" and details[outcome.detail] <= 3:
                 print(f"FAILED {outcome.name}: {outcome.detail}", flush=True)
         if leads:
-            seconds, where = (
-                time.monotonic() - start,
-                f"{world.size} ranks on {rig.partition(':')[0]}",
-            )
+            seconds = time.monotonic() - start
+            where = f"{world.size} ranks on {rig.partition(':')[0]}"
             _summarise(outcomes, f"{where}, {memory} memory, {seconds:.0f} s")
     return {
         "ok": all(outcome.status != "failed" for outcome in outcomes),

@@ -5,9 +5,9 @@ import platform
 
 import overlap
 from overlap.backends.choice import TYPES, refusal
-from overlap.backends.profile import agreed_profile
-from overlap.backends.profile_file import profile_path
-from overlap.backends.profile_machine import library_versions
+from overlap.backends.tuning.file import profile_path
+from overlap.backends.tuning.machine import library_versions
+from overlap.backends.tuning.profile import agreed_profile
 from overlap.cli.common import Report, rig_of
 from overlap.comm.team import team_of
 from overlap.comm.topology import memory_kind, places

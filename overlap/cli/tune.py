@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import overlap
-from overlap.backends.profile import ignore_profile
-from overlap.backends.profile_file import VARIABLE, kind_and_rows, merge, profile_path, read
-from overlap.backends.profile_machine import Machine, rig_of_team, versions_that_matter
+from overlap.backends.tuning.file import VARIABLE, kind_and_rows, merge, profile_path, read
+from overlap.backends.tuning.machine import Machine, rig_of_team, versions_that_matter
+from overlap.backends.tuning.profile import ignore_profile
 from overlap.bench import tables
 from overlap.bench.comparison import trial_for
 from overlap.bench.shapes import Shape

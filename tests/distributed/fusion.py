@@ -7,8 +7,9 @@ import pytest
 
 import overlap
 from overlap import hardware
-from overlap.backends import cost, fused
+from overlap.backends import cost
 from overlap.backends.cost import Form, Method
+from overlap.backends.fused import backend as fused
 from overlap.check.stage import OPERATIONS
 from overlap.options import TRANSPORTS
 from tests.distributed import protocol

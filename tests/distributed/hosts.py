@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import overlap
-from overlap.backends import cublasmp, on_torch
+from overlap.backends import on_torch
+from overlap.backends.cublasmp import backend as cublasmp
 from overlap.check.stage import OPERATIONS, Stage
 
 # Each moves 8 MB or more.

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 
 import overlap
-from overlap.backends.profile import ProfileWarning
-from overlap.backends.profile_file import Kind, merge
-from overlap.backends.profile_machine import Machine, rig_of_team, versions_that_matter
+from overlap.backends.tuning.file import Kind, merge
+from overlap.backends.tuning.machine import Machine, rig_of_team, versions_that_matter
+from overlap.backends.tuning.profile import ProfileWarning
 from overlap.comm.operation import Operation
 from overlap.comm.team import team_of
 from overlap.formats import Format

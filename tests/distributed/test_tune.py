@@ -6,8 +6,8 @@ import shutil
 import pytest
 import torch
 
-from overlap.backends.profile_file import merge, read
-from overlap.backends.profile_machine import Machine, Rig, versions_that_matter
+from overlap.backends.tuning.file import merge, read
+from overlap.backends.tuning.machine import Machine, Rig, versions_that_matter
 from overlap.options import Torch, to_text
 from tests.distributed.ranks import run, torchrun
 from tests.distributed.scenario import scenarios_in

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from overlap.backends.fused_steps import SM_PERCENT
+from overlap.backends.fused.steps import SM_PERCENT
 from overlap.check.cases import FUSED_FORMS
 from overlap.check.disturbances import enqueue, stall
 from overlap.check.drills.catalogue import drill

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import overlap
 from overlap import _C
-from overlap.backends import cublasmp
+from overlap.backends.cublasmp import backend as cublasmp
 from overlap.check.disturbances import before_chunk, stall
 from overlap.check.drills.catalogue import drill
 from overlap.check.stage import LINKED, OPERATIONS, Stage, expect, raises

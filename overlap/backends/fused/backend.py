@@ -9,7 +9,7 @@ from torch import Tensor
 from overlap import _C
 from overlap.backends.base import Call, Result, Shard, Task
 from overlap.backends.cost import Form, Method, bulk_transport, machine_of, method_for, whole_route
-from overlap.backends.fused_steps import room_on
+from overlap.backends.fused.steps import room_on
 from overlap.backends.linked import LinkedBackend, Plan
 from overlap.backends.ring import RingBackend
 from overlap.backends.slots import AmaxGather, BulkGather, BulkScatter, Gather, Reduction
@@ -24,7 +24,7 @@ from overlap.plan.program import Builder, is_capturing
 from overlap.problem import Problem
 
 if TYPE_CHECKING:
-    from overlap.backends.fused_plans import Fusion
+    from overlap.backends.fused.plans import Fusion
 
 _PLAIN_EXCHANGE = Method("kernel", Form.WHOLE)
 
@@ -76,7 +76,7 @@ class FusedBackend(LinkedBackend[Fused | Method]):
         problem: Problem | None = None,
         method: Method = _PLAIN_EXCHANGE,
     ) -> "Fusion":
-        from overlap.backends.fused_plans import Fusion  # Triton is slow to import.
+        from overlap.backends.fused.plans import Fusion  # Triton is slow to import.
 
         room = room_on(self.device, self._sharers, leave_for_copies=method.transport == "copies")
         route = problem and whole_route(problem, self.team.size, self.device)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from overlap import _C
 from overlap.backends.cost import Form, Method
-from overlap.backends.fused_launch import Launcher
-from overlap.backends.fused_steps import Gemm, Room, Send, Total
+from overlap.backends.fused.launch import Launcher
+from overlap.backends.fused.steps import Gemm, Room, Send, Total
 from overlap.backends.slots import BulkScatter, Gather, Part, Reduction, messages_of
 from overlap.comm.link import Link
 from overlap.comm.operation import Operation

@@ -17,8 +17,8 @@ from overlap.backends.base import (
     gather_operand,
     to_rank_order,
 )
-from overlap.backends.cublasmp_layout import Description, attribute
-from overlap.backends.cublasmp_operands import Units, prepared, with_scale_applied
+from overlap.backends.cublasmp.layout import Description, attribute
+from overlap.backends.cublasmp.operands import Units, prepared, with_scale_applied
 from overlap.comm.link import refuse_growth_in_graph
 from overlap.comm.memory import make_room, together
 from overlap.comm.operation import Operation

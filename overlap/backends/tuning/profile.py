@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from overlap.backends.profile_file import (
+from overlap.backends.tuning.file import (
     VARIABLE,
     Kind,
     ProfileError,
@@ -18,7 +18,7 @@ from overlap.backends.profile_file import (
     profile_path,
     read,
 )
-from overlap.backends.profile_machine import Rig, rig_of_team, versions_that_matter
+from overlap.backends.tuning.machine import Rig, rig_of_team, versions_that_matter
 from overlap.comm.team import Team
 from overlap.options import CublasMp, Options
 from overlap.problem import Problem

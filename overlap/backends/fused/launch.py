@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from overlap import _C
-from overlap.backends.fused_steps import Gemm, Room, Send, Total
+from overlap.backends.fused.steps import Gemm, Room, Send, Total
 from overlap.backends.slots import Part
 from overlap.comm.link import Link
 from overlap.hardware import hardware_of

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 import platformdirs
 import torch
 
-from overlap.backends.profile_machine import Machine, Rig
+from overlap.backends.tuning.machine import Machine, Rig
 from overlap.comm.operation import Operation
 from overlap.errors import OverlapError
 from overlap.formats import E4M3, E5M2, PLAIN_TYPES, Format, type_name

@@ -1,0 +1,1 @@
+"""The "cublasmp" backend, and how its operands and layouts differ from ours."""
