@@ -19,6 +19,11 @@ QUICK_FUSED = (
 )
 
 
+def _pattern(ranks):
+    """Eight CPU ranks are slow on few cores, and tell nothing new about gloo or local products."""
+    return "-ring" if ranks == 8 and not ON_GPU else "-"
+
+
 def _marks(ranks, name):
     quick = any(fnmatch(name, f"*{pattern}*") for pattern in QUICK_FUSED)
     return [pytest.mark.full] if "-fused_" in name and not quick else RANK_COUNTS[ranks]
@@ -37,7 +42,8 @@ def launch(tmp_path_factory, request):
                 ranks, "-m", "--", *WITH_FUSED, "overlap", "check", *chosen, f"--json={path}"
             )
         else:
-            done = run(ranks, "-m", "overlap", "check", f"--nproc={ranks}", f"--json={path}")
+            options = [f"--nproc={ranks}", f"--select={_pattern(ranks)}", f"--json={path}"]
+            done = run(ranks, "-m", "overlap", "check", *options)
         (report,) = json.loads(path.read_text())["runs"] if path.exists() else [{}]
         return {case["name"]: case for case in report.get("cases", [])}, done.stdout[-3000:]
 
@@ -50,6 +56,7 @@ def launch(tmp_path_factory, request):
         pytest.param(ranks, case.name, marks=_marks(ranks, case.name))
         for ranks in RANK_COUNTS
         for case in (*all_cases(ON_GPU, ranks), *all_drills(ON_GPU, ranks))
+        if _pattern(ranks) in case.name
     ],
 )
 def test_case(launch, ranks, name):
