@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from overlap.libraries import CUBLASMP_NEEDED, dotted
+from tests.doubles import declared_functions
 
 HERE = Path(__file__).parent
 INSTALLED = Path(sysconfig.get_path("purelib"))
@@ -73,7 +74,8 @@ def test_declarations_match_every_supported_cublasmp(wheels, cuda, edge):
     ],
 )
 def test_the_cuda_12_libraries_export_what_we_bind(wheels, header, library, requirements):
-    bound = re.findall(r"X\(([a-z]\w+),", (HERE.parent / f"csrc/abi/{header}.h").read_text())
+    declarations = (HERE.parent / f"csrc/abi/{header}.h").read_text()
+    bound = [name for name in declared_functions() if f"X({name}," in declarations]
     (path,) = wheels(*requirements).glob(f"nvidia/**/lib{library}.so.*")
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
     assert len(bound) > 5
