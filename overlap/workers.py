@@ -1,6 +1,7 @@
 """What the commands share once they run as ranks: a device, groups, a watchdog and graphs."""
 
 import faulthandler
+import gc
 import os
 import sys
 import threading
@@ -58,6 +59,7 @@ def joined(kind: str | None) -> Iterator[World]:
         return
     # After an exception the other ranks may never get here, so this is not a `finally`.
     watch(60, "shutting down")
+    gc.collect()  # NCCL would wait for any graph that is left.
     overlap.close()
     world.barrier()
     dist.destroy_process_group()
@@ -88,9 +90,11 @@ def captured[Value](work: Callable[[], Value]) -> tuple[torch.cuda.CUDAGraph, Va
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # As for an empty product.
         # NCCL's watchdog thread polls events meanwhile.
         graph.capture_begin(capture_error_mode="thread_local")
+        gc.disable()  # Collecting an earlier graph would spoil the capture.
         try:
             return graph, work()
         finally:
+            gc.enable()
             graph.capture_end()
 
 

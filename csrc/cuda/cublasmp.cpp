@@ -74,10 +74,11 @@ void MpSession::all_gather(uintptr_t destination, uintptr_t source, size_t shard
   order_.leave(as_pointer(stream));
 }
 
-void MpSession::close() {
+void MpSession::close(bool keep_communicator) {
   DeviceScope scope(device_);
   while (!workspaces_.empty()) free_newest();
   capacity_ = 0;
+  if (keep_communicator) return;
   OVERLAP_CALL(CublasMp, cublasMpGridDestroy, row_grid_);
   OVERLAP_CALL(CublasMp, cublasMpGridDestroy, column_grid_);
   OVERLAP_CALL(CublasMp, cublasMpDestroy, handle_);

@@ -19,7 +19,7 @@ class MpSession {
   // Replaces the workspace. The old one is kept until close() if a graph may still use it.
   void resize(size_t bytes, bool keep_old);
   void all_gather(uintptr_t destination, uintptr_t source, size_t shard_bytes, uintptr_t stream);
-  void close();
+  void close(bool keep_communicator);
   // Frees the communicator and the workspaces without the other ranks.
   void abort();
 

@@ -53,7 +53,9 @@ class CublasMpBackend(Backend[CublasMp]):
         nccl_id = bytes.fromhex(team.exchange("starting cuBLASMp", proposal)[0])
         self._session = _C.MpSession(device.index or 0, nccl_id, team.rank, team.size)
         self._products: PlanCache[_C.MpProduct] = PlanCache()
-        self._captured = False
+        self._captured = False  # With the present workspace.
+        # NCCL does not end a communicator while a graph that uses it exists: it waits, for ever.
+        self._ever_captured = False
 
     @staticmethod
     def refusal(team: Team, device: torch.device) -> str | None:
@@ -99,6 +101,7 @@ class CublasMpBackend(Backend[CublasMp]):
     def _all_gather(self, shard: Tensor) -> Tensor:
         whole = self.empty_whole(shard)
         if shard.nbytes:
+            self._note_use()
             stream = current_stream(self.device)
             self._session.all_gather(whole.data_ptr(), shard.data_ptr(), shard.nbytes, stream)
         return whole
@@ -220,12 +223,16 @@ class CublasMpBackend(Backend[CublasMp]):
             *(left.is_contiguous(), right.is_contiguous()),
         )
         product = self._products.get(description, lambda: self._product(description))
-        self._captured = self._captured or is_capturing(self.device)
+        self._note_use()
         return lambda: product.run(
             *(right.data_ptr(), left.data_ptr(), out.data_ptr(), _address(factors), pointers),
             *(_address(gathered), 0 if gathered is None else gathered.nbytes),
             current_stream(self.device),
         )
+
+    def _note_use(self) -> None:
+        if is_capturing(self.device):
+            self._captured = self._ever_captured = True
 
     def _product(self, description: Description) -> _C.MpProduct:
         try:
@@ -267,11 +274,13 @@ class CublasMpBackend(Backend[CublasMp]):
         self._captured = False
 
     def close(self) -> None:
-        self.team.exchange("closing cuBLASMp")  # Unlike the library's own waits, this is bounded.
+        # Unlike the library's own waits, this is bounded.
+        captured = self.team.exchange("closing cuBLASMp", self._ever_captured)
         self._products.clear()
-        self._session.close()
+        self._session.close(any(captured))
 
     def abandon(self) -> None:
         self.synchronize()
         self._products.clear()
-        self._session.abort()
+        if not self._ever_captured:
+            self._session.abort()

@@ -177,6 +177,7 @@ def graph_outlives_growth(stage: Stage) -> None:
         stage.check("ag")
     course.verify(attempts)
     expect(not any(each.any() for each in sentinels), "a replay wrote to memory that was freed")
+    overlap.close(stage.group)  # While the graph still exists.
 
 
 @drill(*NAMED)
