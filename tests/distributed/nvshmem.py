@@ -14,6 +14,7 @@ def _new_blocks():
     return mock.patch.object(heap, "_new_block", wraps=heap._new_block)
 
 
+@pytest.mark.full
 def a_subgroup_needs_a_reserve_by_all_ranks_and_cannot_grow(me):
     pair, _ = dist.new_subgroups(2)
     overlap.configure(pair, timeout=20)
@@ -34,6 +35,7 @@ def a_subgroup_needs_a_reserve_by_all_ranks_and_cannot_grow(me):
     overlap.close(pair)
 
 
+@pytest.mark.full
 def closed_and_outgrown_memory_is_used_again(me):
     def grow_and_close():
         for rows in (8, 700, 3000):
@@ -48,6 +50,7 @@ def closed_and_outgrown_memory_is_used_again(me):
     assert not new_block.called
 
 
+@pytest.mark.full
 def memory_that_a_peer_may_still_write_is_not_used_again(me):
     group = me.new_group()
     first = Stage(me.world, group)

@@ -46,6 +46,7 @@ def test_check_selects_by_name_and_fails_on_a_required_skip(tmp_path):
     assert all(re.match("rs-.*-fp32-.*ragged", case["name"]) for case in report["cases"])
 
 
+@pytest.mark.full
 def test_bench_times_every_precision_for_each_rank_count(tmp_path):
     options = ["--shape=48x32x64", "--rounds=1", "--op", "ag", "rs", "ar", "--scaling", *PRECISIONS]
     done, reports = command(tmp_path, "bench", "--nproc", "1", "2", *options)
@@ -151,6 +152,7 @@ def test_the_trace_has_each_contenders_calls(tmp_path):
     assert within("torch pipelined, eager")["gloo:all_gather"] == 8 * 4
 
 
+@pytest.mark.full
 def test_the_report_stands_alone_and_says_what_failed(tmp_path):
     path = tmp_path / "page.html"
     options = ["-krs-*-fp32-*ragged", "--require=cublasmp", "--shape=48x32x64", "--rounds=1"]

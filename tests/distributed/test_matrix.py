@@ -15,7 +15,7 @@ RANK_COUNTS = {ranks: [] if ranks == 3 else [pytest.mark.full] for ranks in (1, 
 INTERPRETED_RANKS = 3
 QUICK_FUSED = (
     *("fused_*-bf16-*-partial_tiles-", "fused_*-fp8-*-aligned-"),
-    *("fault-absent_peer-fused_", "fault-peer_disagrees-fused_", "fault-late_sender-fused_"),
+    *("fault-absent_peer-fused_kernel", "fault-peer_disagrees-fused_kernel"),
 )
 
 
