@@ -137,9 +137,9 @@ def workspace_files(pid):
         return []
 
 
-def test_nothing_remains_after_ctrl_c_and_a_crash(waiting):
-    interrupted, crashed = waiting
-    mapped = [each.path for worker in waiting for each in psutil.Process(worker.pid).memory_maps()]
+def test_nothing_remains_after_ctrl_c_and_a_crash(request):
+    named = set(os.listdir("/dev/shm"))
+    interrupted, crashed = request.getfixturevalue("waiting")
     files = {file.stat().st_ino for file in workspace_files(crashed.pid)}
     assert files
     assert all(file.stat().st_nlink == 0 for file in workspace_files(crashed.pid))
@@ -149,7 +149,7 @@ def test_nothing_remains_after_ctrl_c_and_a_crash(waiting):
     assert "told\n" in crashed.stdout
     crashed.kill()
     crashed.wait()
-    assert not [path for path in mapped if path.startswith("/dev/shm") and os.path.exists(path)]
+    assert set(os.listdir("/dev/shm")) <= named
     assert not files & {
         file.stat().st_ino for pid in psutil.pids() for file in workspace_files(pid)
     }
