@@ -13,12 +13,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import overlap
-from overlap.workers import joined
 
 BATCH, LENGTH, WARM_UP, SMOOTHING = 8, 128, 30, 20
 STOCK = ("DTensor", "DTensor, nudged", "DTensor, nudged again")
@@ -99,13 +99,14 @@ parser.add_argument("--plot", type=Path, help="needs the plot extra")
 parser.add_argument("--json", type=Path)
 arguments = parser.parse_args()
 
-with joined(None) as world:
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    curves = {run: train(run, mesh, arguments.steps) for run in (*STOCK, *SCALINGS)}
-if world.rank == 0:
+device = overlap.init().type
+mesh = init_device_mesh(device, (dist.get_world_size(),))
+curves = {run: train(run, mesh, arguments.steps) for run in (*STOCK, *SCALINGS)}
+if dist.get_rank() == 0:
     compare(curves)
     if arguments.json:
         arguments.json.write_text(json.dumps({run: c.tolist() for run, c in curves.items()}))
     if arguments.plot:
-        rig = torch.cuda.get_device_name() if world.device.type == "cuda" else "the CPU"
-        plot(curves, f"{world.size} ranks on {rig}", arguments.plot)
+        rig = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+        plot(curves, f"{mesh.size()} ranks on {rig}", arguments.plot)
+dist.destroy_process_group()

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from overlap.arguments import check_bias, check_out_dtype, check_product, check_tensor
 from overlap.formats import PLAIN_TYPES
+from overlap.layouts import ALIGNMENT, dense
 from overlap.matmul import local
 from overlap.matmul.operand import Input, canonical
-from overlap.plan.matrix import ALIGNMENT, dense
 from overlap.quant.quantize import checked_scale
 from overlap.request import Operands, Request
 

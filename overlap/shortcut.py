@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from overlap.comm.team import team_of
-from overlap.plan.matrix import ALIGNMENT
+from overlap.layouts import ALIGNMENT
 from overlap.plan.tape import Tapes
 from overlap.quant.tensor import QuantizedTensor
 from overlap.request import LOCAL

@@ -12,9 +12,9 @@ from overlap.autograd import forward
 from overlap.autograd.factors import Factors, Tokens, quantised
 from overlap.backends.base import Shard, swap_runs
 from overlap.collective import Collective
+from overlap.layouts import as_rows
 from overlap.matmul.operand import Input, public
 from overlap.options import MXFP8
-from overlap.plan.matrix import as_rows
 from overlap.request import (
     ALL_GATHER,
     ALL_REDUCE,

@@ -8,9 +8,9 @@ from torch import Tensor
 from overlap.arguments import Product
 from overlap.backends.base import Shard, swap_runs
 from overlap.formats import BLOCK
+from overlap.layouts import as_rows, dense, padded, round_up
 from overlap.matmul.operand import Input
 from overlap.options import MXFP8, Scaling
-from overlap.plan.matrix import as_rows, dense, padded, round_up
 from overlap.quant.cast import ShareAmax, cast
 from overlap.quant.tensor import Copy, QuantizedTensor
 

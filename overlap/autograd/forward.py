@@ -9,9 +9,9 @@ from torch import Tensor
 from overlap.collective import Collective
 from overlap.comm.team import team_of
 from overlap.formats import BLOCK, E8M0, PLAIN_TYPES
+from overlap.layouts import ceil_div
 from overlap.local_gemm import Gemm, shares_storage
 from overlap.options import backend_options
-from overlap.plan.matrix import ceil_div
 from overlap.quant.tensor import QuantizedTensor
 from overlap.request import COLLECTIVES, REPLICATED, Operands, Request
 from overlap.shortcut import shortcut

@@ -14,10 +14,10 @@ from overlap.comm.team import Team
 from overlap.comm.topology import places, shares_gpu
 from overlap.formats import BLOCK
 from overlap.hardware import Hardware, hardware_of
+from overlap.layouts import ALIGNMENT
 from overlap.matmul.route import Kernel, Route, choose_route
 from overlap.matmul.tiles import tile_for, tile_time
 from overlap.options import Fused
-from overlap.plan.matrix import ALIGNMENT
 from overlap.problem import Problem
 
 SMS = 132

@@ -14,12 +14,12 @@ from overlap.comm.operation import Operation
 from overlap.comm.topology import mapping_refusal, places
 from overlap.formats import SCALE_TILE, as_bytes
 from overlap.hardware import hardware_of
+from overlap.layouts import ceil_div, dense, round_up
 from overlap.matmul.engine import Epilogue
 from overlap.matmul.operand import Operand, block_scales, next_operand, take_rows
 from overlap.matmul.planner import Planner
 from overlap.matmul.route import Route, choose_route
 from overlap.options import Torch
-from overlap.plan.matrix import ceil_div, dense, round_up
 from overlap.plan.program import Builder, run_local
 from overlap.problem import Problem
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from overlap import _C
 from overlap.comm.link import SLOT_ALIGNMENT, Link
 from overlap.comm.operation import Operation
+from overlap.layouts import round_up
 from overlap.matmul.operand import Operand, block_scales, next_operand
-from overlap.plan.matrix import Matrix, round_up
+from overlap.plan.matrix import Matrix
 from overlap.plan.program import Builder
 from overlap.problem import Problem
 

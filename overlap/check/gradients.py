@@ -11,9 +11,9 @@ from overlap.check import verdict
 from overlap.check.operands import effective
 from overlap.check.trial import ALPHA, BETA, FUNCTIONS, Trial
 from overlap.check.verdict import Expected, expect_close
+from overlap.layouts import as_rows
 from overlap.matmul.operand import Input
 from overlap.options import MXFP8, Options, Scaling
-from overlap.plan.matrix import as_rows
 
 
 def _sum(terms: list[tuple[Tensor, Tensor]]) -> Expected:

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import os
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,44 +14,15 @@ from overlap.bench import contest, fused_gemm, kernels, plots, reports, slow_lin
 from overlap.bench.columns import NAMES, left_out
 from overlap.bench.comparison import MODES, Comparison
 from overlap.bench.contenders import Record
-from overlap.bench.shapes import MODELS, WIDENED, Model, Shape
+from overlap.bench.shapes import MODELS, WIDENED, Model
 from overlap.bench.timeline import recorded
 from overlap.check.precisions import PRECISIONS
-from overlap.cli.common import Report, check_new_file, positive, progress, rig_of
+from overlap.cli.common import Report, check_new_file, progress, rig_of, wants_gpu
 from overlap.cli.info import versions
+from overlap.cli.shapes import add_shape_arguments, check_shape_arguments, shapes_for
 from overlap.launchers import launcher, local_device
 from overlap.tracing import named_range
 from overlap.workers import World, joined
-
-
-def _sizes(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d*([x×,][1-9]\d*){2}", text):
-        raise argparse.ArgumentTypeError(f"{text} is not MxNxK, such as 4096x3584x4096")
-    return tuple(map(int, re.split("[x×,]", text)))
-
-
-def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
-    """What `shapes_for` and `check_arguments` read, and the number of rounds."""
-    parser.add_argument(
-        "--preset", nargs="+", choices=MODELS, help="default: llama3-8b, or tiny on the CPU"
-    )
-    parser.add_argument("--tokens", type=positive(int), help="replaces the presets' token count")
-    parser.add_argument(
-        "--shape", nargs="+", type=_sizes, metavar="MxNxK", help="one rank's GEMM, with all M rows"
-    )
-    parser.add_argument(
-        "--op", nargs="+", choices=("ag", "rs", "ar"), default=["ag", "rs"], help="default: ag rs"
-    )
-    parser.add_argument(
-        "--scaling",
-        "--precision",
-        nargs="+",
-        choices=PRECISIONS,
-        default=["bf16"],
-        metavar="NAME",
-        help=f"default: bf16; any of {', '.join(PRECISIONS)}",
-    )
-    parser.add_argument("--rounds", type=positive(int), default=7, help="default: 7")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,27 +70,6 @@ def compares(arguments: argparse.Namespace) -> bool:
     return arguments.slow_link is None and arguments.kernels is None and not arguments.saved
 
 
-def shapes_for(arguments: argparse.Namespace, ranks: int, default: list[Shape]) -> list[Shape]:
-    if (arguments.tokens or ranks) < ranks:
-        raise overlap.OverlapError(f"--tokens {arguments.tokens} is too few for {ranks} ranks")
-    shapes = [
-        shape._replace(label=f"{name} {shape.label}")
-        for name in arguments.preset or []
-        for shape in MODELS[name].shapes(ranks, arguments.tokens)
-    ]
-    for operation, (m, n, k) in itertools.product(("ag", "rs"), arguments.shape or []):
-        if m % ranks:
-            raise overlap.OverlapError(
-                f"--shape {m}x{n}x{k}: M must be a multiple of {ranks} ranks"
-            )
-        shapes.append(Shape("", operation, m, n, k))
-    shapes = shapes or default
-    shapes = shapes + [
-        shape._replace(operation="ar") for shape in shapes if shape.operation == "rs"
-    ]
-    return [shape for shape in shapes if shape.operation in arguments.op]
-
-
 def _models_for(arguments: argparse.Namespace, ranks: int) -> dict[str, Model]:
     plain = [name for name, each in PRECISIONS.items() if not each.a.scaling and not each.b.scaling]
     if arguments.shape or not set(arguments.scaling) <= set(plain):
@@ -149,14 +98,9 @@ def _prepare_trace(arguments: argparse.Namespace) -> None:
 
 
 def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
-    """Of a comparison. It also fills in the default preset."""
-    on_gpu = arguments.device != "cpu" and torch.cuda.is_available()
-    if not arguments.shape and not arguments.preset:
-        arguments.preset = ["llama3-8b" if on_gpu else "tiny"]
-    shapes_for(arguments, ranks, [])
-    if "training" not in arguments:  # The command has only the shape options.
-        return
-    if "graph" in (arguments.modes or ()) and not on_gpu:
+    """Of a comparison."""
+    check_shape_arguments(arguments, ranks)
+    if "graph" in (arguments.modes or ()) and not wants_gpu(arguments):
         raise overlap.UnsupportedError("--modes graph needs a GPU")
     if arguments.training is not None:
         _models_for(arguments, ranks)

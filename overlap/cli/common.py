@@ -27,6 +27,10 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
+def wants_gpu(arguments: argparse.Namespace) -> bool:
+    return arguments.device != "cpu" and torch.cuda.is_available()
+
+
 def check_new_file(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise OverlapError(f"cannot write {path}: name a file in a folder that exists")

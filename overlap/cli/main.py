@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 
 import overlap
 from overlap.cli import bench, check, info, report, tune
-from overlap.cli.common import Report, check_new_file, positive
+from overlap.cli.common import Report, check_new_file, positive, wants_gpu
 from overlap.launchers import launcher
 
 COMMANDS = {"info": info, "check": check, "bench": bench, "tune": tune, "report": report}
@@ -64,8 +64,7 @@ def _launch(ranks: int, memory: str | None, argv: Sequence[str]) -> Report:
 
 
 def _default_ranks(arguments: argparse.Namespace) -> int:
-    on_gpu = arguments.device != "cpu" and torch.cuda.is_available()
-    return torch.cuda.device_count() if on_gpu else 2
+    return torch.cuda.device_count() if wants_gpu(arguments) else 2
 
 
 def _or_exit[Value](arguments: argparse.Namespace, work: Callable[[], Value]) -> Value:
@@ -80,7 +79,7 @@ def _check_common_arguments(arguments: argparse.Namespace) -> None:
         check_new_file(arguments.json)
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise overlap.OverlapError("--device cuda: torch sees no GPU")
-    if arguments.memory and (arguments.device == "cpu" or not torch.cuda.is_available()):
+    if arguments.memory and not wants_gpu(arguments):
         raise overlap.OverlapError("--memory: that is GPU memory, and this run is on the CPU")
     if launcher() and len(arguments.memory or ()) > 1:
         raise overlap.OverlapError(f"under {launcher()}, --memory takes one kind")

@@ -12,12 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import overlap
 from overlap.bench import plots
 from overlap.cli import bench, check, info
-from overlap.cli.common import Report, check_new_file
+from overlap.cli.common import Report, check_new_file, wants_gpu
+from overlap.cli.shapes import add_shape_arguments, check_shape_arguments
 from overlap.workers import joined
 
 TITLES = {info: "Machine", check: "Check", bench: "Comparison"}
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: %(default)s",
     )
     check.add_selection_arguments(parser)
-    bench.add_shape_arguments(parser)
+    add_shape_arguments(parser)
     parser.set_defaults(scaling=["bf16", "fp8", "mxfp8"], rounds=3)
 
 
@@ -42,9 +41,9 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
     if len(arguments.nproc or ()) > 1 or len(arguments.memory or ()) > 1:
         raise overlap.OverlapError("a report takes one --nproc and one --memory")
     check_new_file(arguments.file)
-    if arguments.device != "cpu" and torch.cuda.is_available() and not arguments.shape:
+    if wants_gpu(arguments) and not arguments.shape:
         arguments.preset = arguments.preset or GPU_PRESETS
-    bench.check_arguments(arguments, ranks)
+    check_shape_arguments(arguments, ranks)
 
 
 def _arguments_for(command: Any, given: argparse.Namespace) -> argparse.Namespace:

@@ -19,9 +19,9 @@ from overlap.check.cases import Case
 from overlap.check.precisions import PRECISIONS
 from overlap.check.trial import FUNCTIONS, Trial
 from overlap.check.verdict import Mismatch
-from overlap.cli import bench
 from overlap.cli.common import Report, progress, rig_of
 from overlap.cli.info import versions
+from overlap.cli.shapes import add_shape_arguments, check_shape_arguments, shapes_for
 from overlap.collective import Collective
 from overlap.comm.team import team_of
 from overlap.comm.topology import places
@@ -67,7 +67,7 @@ class Job(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    bench.add_shape_arguments(parser)
+    add_shape_arguments(parser)
     parser.add_argument(
         "--profile",
         type=lambda text: Path(os.path.expanduser(text)),
@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def jobs_for(arguments: argparse.Namespace, ranks: int) -> list[Job]:
     """The shapes that were asked for, then the products in the presets' backward passes."""
-    pairs = itertools.product(arguments.scaling, bench.shapes_for(arguments, ranks, []))
+    pairs = itertools.product(arguments.scaling, shapes_for(arguments, ranks, []))
     jobs = [Job(shape, precision) for precision, shape in dict.fromkeys(pairs)]
     for (label, operation, m, n, k), precision, _ in list(jobs):
         formats = PRECISIONS[precision]
@@ -92,7 +92,7 @@ def check_arguments(arguments: argparse.Namespace, ranks: int) -> None:
     """It also fills in the default preset and profile."""
     if ranks < 2:
         raise overlap.OverlapError("one rank has no backend to choose: pass --nproc 2 or more")
-    bench.check_arguments(arguments, ranks)
+    check_shape_arguments(arguments, ranks)
     path = arguments.profile = arguments.profile or profile_path()
     if path is None:
         raise overlap.OverlapError(f"{VARIABLE} is empty: name a file with --profile")

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 from overlap.comm.memory import SharedBuffer, make_room, together
 from overlap.comm.team import Team, team_of
 from overlap.errors import WorkspaceError
-from overlap.plan.matrix import round_up
+from overlap.layouts import round_up
 
 RANGE_ALIGNMENT = 1024
 BLOCK_UNIT = 2**21

@@ -13,7 +13,8 @@ from overlap.comm.operation import Operation
 from overlap.comm.team import Resource, Team
 from overlap.comm.topology import HOST, NVSHMEM, memory_kind
 from overlap.errors import WorkspaceError
-from overlap.plan.matrix import ABSOLUTE, Matrix, round_up
+from overlap.layouts import round_up
+from overlap.plan.matrix import ABSOLUTE, Matrix
 from overlap.plan.program import Builder, PlanCache, Program, is_capturing
 
 SLOT_ALIGNMENT = 256

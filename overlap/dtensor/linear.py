@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from overlap.layouts import ceil_div
 from overlap.nn.ranks import Ranks, resized
 from overlap.ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter, replicated_gemm
 from overlap.options import Options, Scaling
-from overlap.plan.matrix import ceil_div
 
 
 class Sharding(NamedTuple):

@@ -12,8 +12,8 @@ from torch.nn import functional
 from overlap.dtensor.linear import local
 from overlap.dtensor.shared import forward_with, projected
 from overlap.huggingface.inspection import QKV
+from overlap.layouts import ceil_div
 from overlap.nn.ranks import Gather, Ranks, Split, Sum, SumGradient, resized
-from overlap.plan.matrix import ceil_div
 
 SEQUENCE = 1
 

@@ -7,7 +7,7 @@ from overlap import _C
 from overlap.formats import LARGEST_EXPONENT, SCALE_TILE
 from overlap.kernels.codec import BLOCK, NAN_BITS, encoding, narrow, swizzled_offset
 from overlap.kernels.loader import kernel_work
-from overlap.plan.matrix import round_up
+from overlap.layouts import round_up
 from overlap.plan.program import Builder
 
 # Rows and columns, by which orientations are made: (along rows, along columns).

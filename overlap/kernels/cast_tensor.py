@@ -7,7 +7,7 @@ from overlap import _C
 from overlap.formats import LARGEST
 from overlap.kernels.codec import encoding, infinity_to_nan, narrow
 from overlap.kernels.loader import kernel_work
-from overlap.plan.matrix import ceil_div
+from overlap.layouts import ceil_div
 from overlap.plan.program import Builder
 from overlap.quant import reference
 

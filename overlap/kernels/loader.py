@@ -13,8 +13,9 @@ from triton.compiler import ASTSource
 
 from overlap import _C
 from overlap.kernels.tma import Tiled
+from overlap.layouts import ALIGNMENT
 from overlap.libraries import load_cuda
-from overlap.plan.matrix import ABSOLUTE, ALIGNMENT, Matrix
+from overlap.plan.matrix import ABSOLUTE, Matrix
 
 Argument = Matrix | int | float | None
 # A field of 64 bits in a tuple that a kernel takes. A field that is an `int` has 32.

@@ -10,12 +10,13 @@ from overlap.formats import SCALE_TILE
 from overlap.kernels import combine, convert, skinny
 from overlap.kernels.codec import encoding
 from overlap.kernels.loader import Argument, kernel_work
+from overlap.layouts import ceil_div, round_up
 from overlap.libraries import load_cuda
 from overlap.matmul.cublaslt import product_work
 from overlap.matmul.engine import Engine, Epilogue
 from overlap.matmul.operand import Operand, block_scales, tensor_scale
 from overlap.matmul.route import Route
-from overlap.plan.matrix import Matrix, ceil_div, round_up
+from overlap.plan.matrix import Matrix
 from overlap.plan.program import Builder
 
 

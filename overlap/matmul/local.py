@@ -5,12 +5,12 @@ from torch import Tensor
 
 from overlap import _C
 from overlap.hardware import hardware_of
+from overlap.layouts import dense
 from overlap.matmul.engine import Epilogue
 from overlap.matmul.operand import Operand, block_scales, next_operand
 from overlap.matmul.planner import Planner, engine_for
 from overlap.matmul.route import Recipe, Route, choose_route, writes_fp8
 from overlap.options import FP8
-from overlap.plan.matrix import dense
 from overlap.plan.program import Builder, run_local
 from overlap.quant.cast import cast
 from overlap.quant.reference import finite_amax

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from overlap.formats import E8M0, Format
+from overlap.layouts import as_rows, dense, readable
 from overlap.options import Scaling
-from overlap.plan.matrix import Matrix, as_rows, dense, readable
+from overlap.plan.matrix import Matrix
 from overlap.plan.program import Builder
 from overlap.quant.cast import ShareAmax, cast
 from overlap.quant.tensor import Copy, QuantizedTensor

@@ -4,11 +4,12 @@ import torch
 
 from overlap.formats import BLOCK, E8M0, PLAIN_TYPES
 from overlap.hardware import hardware_of
+from overlap.layouts import ALIGNMENT
 from overlap.matmul.engine import Engine, Epilogue
 from overlap.matmul.host import HostEngine
 from overlap.matmul.operand import Operand, block_scales, tensor_scale
 from overlap.matmul.route import Kernel, Route
-from overlap.plan.matrix import ALIGNMENT, Matrix
+from overlap.plan.matrix import Matrix
 from overlap.plan.program import Builder
 from overlap.quant.reference import swizzled_count
 

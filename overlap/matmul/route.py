@@ -8,7 +8,7 @@ import torch
 
 from overlap.formats import BLOCK, E4M3, E5M2, PLAIN_TYPES, Format, type_name
 from overlap.hardware import Hardware
-from overlap.plan.matrix import ALIGNMENT
+from overlap.layouts import ALIGNMENT
 
 SKINNY_ROWS = 16
 

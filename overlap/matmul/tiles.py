@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from overlap.hardware import Hardware
+from overlap.layouts import ceil_div
 from overlap.matmul.route import Kernel, Route
-from overlap.plan.matrix import ceil_div
 
 # The rows of a run, the number of runs, n and k.
 Shape = tuple[int, int, int, int]

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from overlap.comm.team import team_of
-from overlap.plan.matrix import ceil_div
+from overlap.layouts import ceil_div
 
 _collectives = torch.ops._c10d_functional
 

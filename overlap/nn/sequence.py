@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
+from overlap.layouts import ceil_div
 from overlap.nn.linear import ParallelLinear
 from overlap.nn.ranks import Gather, Ranks, Split, summed
-from overlap.plan.matrix import ceil_div
 
 
 def split_sequence(x: Tensor, dim: int = 0, group: ProcessGroup | None = None) -> Tensor:

@@ -8,7 +8,8 @@ from typing import ClassVar
 import torch
 
 from overlap import _C
-from overlap.plan.matrix import Matrix, round_up
+from overlap.layouts import round_up
+from overlap.plan.matrix import Matrix
 from overlap.plan.recording import Launch, Obstacle, give_up_recording, this_thread
 
 # Pointer 0 is zero. Then come scratch for the whole call, scratch for each of two lanes, and

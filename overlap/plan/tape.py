@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from overlap.plan.matrix import round_up
+from overlap.layouts import round_up
 from overlap.plan.program import SCRATCH_ALIGNMENT, PlanCache, is_capturing
 from overlap.plan.recording import Enqueue, Launch, Obstacle, Recorder, run_beside
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from overlap.formats import BLOCK, E8M0
 from overlap.hardware import hardware_of
+from overlap.layouts import as_rows, ceil_div, dense, readable
 from overlap.options import MXFP8, Scaling
-from overlap.plan.matrix import as_rows, ceil_div, dense, readable
 from overlap.plan.program import run_local
 from overlap.quant import reference
 from overlap.quant.tensor import Copy, QuantizedTensor

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from overlap.formats import BLOCK, E8M0, PLAIN_TYPES, check_fp8
+from overlap.layouts import ceil_div
 from overlap.options import MXFP8, Scaling, from_text, scaling_options, to_text
-from overlap.plan.matrix import ceil_div
 from overlap.quant import reference
 from overlap.quant.cast import cast
 from overlap.quant.tensor import Copy, QuantizedTensor, orientation

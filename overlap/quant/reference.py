@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from overlap.formats import BLOCK, E8M0, LARGEST, LARGEST_EXPONENT, SCALE_TILE
-from overlap.plan.matrix import ceil_div, round_up
+from overlap.layouts import ceil_div, round_up
 
 NAN_CODE = 255
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny

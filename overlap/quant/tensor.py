@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from overlap.formats import BLOCK, E8M0, PLAIN_TYPES, Format, check_fp8, type_name
-from overlap.plan.matrix import as_rows, ceil_div
+from overlap.layouts import as_rows, ceil_div
 from overlap.quant import reference
 
 

@@ -27,11 +27,11 @@ from overlap.comm.topology import SHARED_GPU_REMEDY, common_hardware, places, sh
 from overlap.errors import UnsupportedError
 from overlap.formats import SCALE_TILE
 from overlap.hardware import hardware_of
+from overlap.layouts import padded, round_up, trimmed
 from overlap.libraries import cublasmp_refusal, cublasmp_version
 from overlap.matmul.operand import Operand
 from overlap.matmul.route import Kernel, Route, choose_route
 from overlap.options import CublasMp
-from overlap.plan.matrix import padded, round_up, trimmed
 from overlap.plan.program import PlanCache, current_stream, is_capturing
 from overlap.problem import Problem
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from overlap.formats import BLOCK, SCALE_TILE
+from overlap.layouts import ALIGNMENT, ceil_div, padded, round_up
 from overlap.matmul import local
 from overlap.matmul.operand import Operand, block_scales, tensor_scale
 from overlap.matmul.route import Kernel, Route
-from overlap.plan.matrix import ALIGNMENT, ceil_div, padded, round_up
 from overlap.quant.reference import swizzle
 
 

@@ -16,9 +16,10 @@ from overlap.kernels import fused, loader
 from overlap.kernels.codec import encoding
 from overlap.kernels.messages import Ends, Incoming, Outgoing, Sum
 from overlap.kernels.tma import Tiled
+from overlap.layouts import ALIGNMENT, ceil_div, round_up
 from overlap.matmul.route import Kernel, Route
 from overlap.matmul.tiles import DEPTH_BYTES, Tile, tile_count, tile_for
-from overlap.plan.matrix import ALIGNMENT, Matrix, ceil_div, round_up
+from overlap.plan.matrix import Matrix
 
 RELAY_WARPS = 8
 # In bytes. Longer spans would leave blocks idle at the end.

@@ -9,11 +9,12 @@ from overlap.backends.fused.steps import Gemm, Room, Send, Total
 from overlap.backends.slots import BulkScatter, Gather, Part, Reduction, messages_of
 from overlap.comm.link import Link
 from overlap.comm.operation import Operation
+from overlap.layouts import ALIGNMENT
 from overlap.matmul.engine import Epilogue
 from overlap.matmul.operand import Operand
 from overlap.matmul.planner import Planner
 from overlap.matmul.route import Route
-from overlap.plan.matrix import ALIGNMENT, Matrix
+from overlap.plan.matrix import Matrix
 from overlap.plan.program import Builder
 from overlap.problem import Problem
 
