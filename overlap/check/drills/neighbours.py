@@ -43,7 +43,8 @@ def _run_while_held(stage: Stage, course: Course) -> bool:
     release, one = (
         torch.full((1,), each, dtype=torch.int32, device=stage.device) for each in (0, 1)
     )
-    blocks = properties.multi_processor_count // 2
+    # Under MPS, from half of a rank's SMs on, the ring's all-gather waits for the other kernel.
+    blocks = properties.multi_processor_count // (4 if stage.backend == "ring" else 2)
     room = min(WHOLE_SM_BYTES, properties.shared_memory_per_block_optin)
     holding = idle_work(stage.device, HOLD_SECONDS, release.data_ptr(), blocks, room)
     stage.settle()
@@ -64,7 +65,7 @@ def _run_while_held(stage: Stage, course: Course) -> bool:
 
 @drill("ring", "fused_kernel_64x128", gpu=True)
 def sms_are_held(stage: Stage) -> None:
-    """Another kernel keeps half of one rank's SMs until that rank's calls have ended."""
+    """Another kernel keeps many of one rank's SMs until that rank's calls have ended."""
     # Streams that happen to share a hardware queue may run one after the other.
     several_queues = int(os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", 8)) >= 8
     with mock.patch.dict(os.environ, {SM_PERCENT: "100"} if stage.is_odd else {}):
