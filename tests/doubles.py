@@ -53,10 +53,11 @@ def _names(prefix):
 
 
 class Recorder:
-    """`on_product` gets each matmul while its memory is still alive."""
+    """`on_product` gets each matmul while its memory is alive. `statuses` makes functions fail."""
 
     def __init__(self, path):
-        self.on_product = None
+        self.on_product, self._text = None, ctypes.create_string_buffer(b"refused")
+        self.statuses = {"cublasMpGetStatusString": ctypes.addressof(self._text)}
         self._objects, self._handles = {}, itertools.count(4096, 256)
         signature = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_char_p, ctypes.POINTER(ctypes.c_long))
         self._hook = signature(self._dispatch)
@@ -68,7 +69,7 @@ class Recorder:
     def _dispatch(self, name, words):
         if handler := getattr(self, name.decode(), None):
             handler(*words[:MOST_ARGUMENTS])
-        return 0
+        return self.statuses.get(name.decode(), 0)
 
     def _create(self, destination, value):
         handle = ctypes.c_long.from_address(destination).value = next(self._handles)

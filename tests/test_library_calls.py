@@ -15,14 +15,19 @@ import torch.distributed as dist
 
 import overlap
 from overlap import hardware
+from overlap.backends import choice
 from overlap.backends.cublasmp import backend as cublasmp
+from overlap.comm.operation import Operation
 from overlap.comm.team import TEAMS, Team
-from overlap.formats import E4M3, E5M2
+from overlap.comm.topology import Place
+from overlap.formats import E4M3, E5M2, Format
 from overlap.matmul.cublaslt import product_work
 from overlap.matmul.host import HostEngine
+from overlap.matmul.route import Recipe
+from overlap.problem import Problem
 from tests import doubles, oracle
 
-N, T, VEC32_UE8M0 = 0, 1, 2
+N, T, VEC32_UE8M0, NOT_SUPPORTED = 0, 1, 2, 7
 RANKS = 2
 recorder = None
 
@@ -178,3 +183,37 @@ def on_old_cublasmp():
 
 def test_an_old_cublasmp_gets_no_attribute_that_it_lacks(blackwell):
     blackwell(on_old_cublasmp)
+
+
+def on_two_hosts(malloc_status):
+    group, gpu, plain = Pair(), torch.device("cuda", 0), Format(torch.bfloat16)
+    team = TEAMS[group]
+    team.once(("places", gpu), lambda: [Place(h, h, hardware.CPU, gpu=h) for h in ("a", "b")])
+    team.once(("profile", gpu), dict)
+    problem = Problem(Operation.ALL_GATHER, Recipe(plain, plain), plain.dtype, 8, 8, (8,))
+    with (
+        mock.patch.dict(recorder.statuses, cublasMpMalloc=malloc_status),
+        mock.patch.multiple(
+            cublasmp,
+            cublasmp_refusal=lambda: None,
+            hardware_of=lambda device: hardware.CPU,
+            make_room=mock.DEFAULT,
+        ),
+        mock.patch.multiple(
+            torch.cuda,
+            synchronize=mock.DEFAULT,
+            is_current_stream_capturing=lambda: False,
+            get_device_capability=lambda device: (9, 0),
+        ),
+        mock.patch.object(recorder, "ncclCommDestroy", create=True) as destroy,
+    ):
+        options, passed_over = choice.choose(team, gpu, problem, None)
+    assert destroy.call_count == 1
+    return options.name, passed_over
+
+
+def test_across_hosts_auto_takes_cublasmp_only_if_it_gets_symmetric_memory(blackwell):
+    assert blackwell(on_two_hosts, 0)[0] == "cublasmp"
+    name, passed_over = blackwell(on_two_hosts, NOT_SUPPORTED)
+    assert name == "torch"
+    assert "no symmetric memory" in passed_over["cublasmp"]

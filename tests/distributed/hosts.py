@@ -27,14 +27,16 @@ def ring_and_fused_refuse_with_the_reason(me):
             me.check("ag", backend=backend)
 
 
-def auto_takes_cublasmp_or_else_torch(me):
+def auto_takes_torch_where_cublasmp_cannot_overlap(me):
+    """These hosts are linked by sockets."""
     for lacking in (True, False):
         overlap.close()
         with _without_cublasmp() if lacking and me.rank == 3 else nullcontext():
-            expected = "cublasmp" if me.available(("cublasmp",)) else "torch"
-            assert expected == ("cublasmp" if me.on_gpu and not lacking else "torch")
+            reason = "it is missing" if lacking else "no symmetric memory"
             for operation in OPERATIONS:
-                assert me.trial(operation).explain("auto").backend == expected
+                explained = me.trial(operation).explain("auto")
+                assert explained.backend == "torch"
+                assert (reason if me.on_gpu else "CUDA") in explained.passed_over["cublasmp"]
                 me.check(operation, LARGE[operation], "auto")
 
 

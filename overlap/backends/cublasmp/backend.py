@@ -23,7 +23,13 @@ from overlap.comm.link import refuse_growth_in_graph
 from overlap.comm.memory import make_room, together
 from overlap.comm.operation import Operation
 from overlap.comm.team import Team
-from overlap.comm.topology import SHARED_GPU_REMEDY, common_hardware, places, shares_gpu
+from overlap.comm.topology import (
+    SHARED_GPU_REMEDY,
+    common_hardware,
+    mapping_refusal,
+    places,
+    shares_gpu,
+)
 from overlap.errors import UnsupportedError
 from overlap.formats import SCALE_TILE
 from overlap.hardware import hardware_of
@@ -72,7 +78,20 @@ class CublasMpBackend(Backend[CublasMp]):
                 return f"on rank {rank}, {refusal}"
             if version != answers[0][1]:
                 return f"ranks {team.ranks[0]} and {rank} have different versions of cuBLASMp"
+        if mapping_refusal(places(team, device)) and not CublasMpBackend._can_overlap(team, device):
+            return "NCCL has no symmetric memory for these ranks, and cuBLASMp needs it to overlap"
         return None
+
+    @staticmethod
+    def _can_overlap(team: Team, device: torch.device) -> bool:
+        """Between hosts that depends on their link, and only an attempt tells."""
+        probe, able = CublasMpBackend(team, device), True
+        try:
+            probe._reserve(1)
+        except UnsupportedError:
+            able = False
+        probe.close()
+        return all(team.exchange("trying cuBLASMp", able))
 
     @staticmethod
     @lru_cache(maxsize=1024)
