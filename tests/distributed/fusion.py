@@ -18,6 +18,7 @@ from tests.replays import without_replays
 
 def ring_and_fused_understand_each_other(me):
     linked = ["ring", *map(overlap.Fused, TRANSPORTS)]
+    me.require("fused")  # Ranks ask that together, as they do under "auto".
     for operation, shift in itertools.product(OPERATIONS, range(len(linked))):
         me.check(operation, (70, 48, 32), linked[(me.rank + shift) % len(linked)])
 
