@@ -43,7 +43,7 @@ def _run_while_held(stage: Stage, course: Course) -> bool:
     release, one = (
         torch.full((1,), each, dtype=torch.int32, device=stage.device) for each in (0, 1)
     )
-    # Under MPS, from half of a rank's SMs on, the ring's all-gather waits for the other kernel.
+    # Under MPS the ring's all-gather always waits if half are held; see docs/testing.md.
     blocks = properties.multi_processor_count // (4 if stage.backend == "ring" else 2)
     room = min(WHOLE_SM_BYTES, properties.shared_memory_per_block_optin)
     holding = idle_work(stage.device, HOLD_SECONDS, release.data_ptr(), blocks, room)
